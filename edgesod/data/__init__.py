@@ -1,0 +1,1 @@
+"""Data sets, images, preprocessing and generated scenes."""

@@ -1,0 +1,17 @@
+"""Failures that are the caller's to fix. Anything else is a bug and keeps its traceback."""
+
+from collections.abc import Collection
+
+
+class InputError(ValueError):
+    """A mistake in a call or its input. The message says what was found and what to do."""
+
+
+def require_known(kind: str, name: str, known: Collection[str]) -> None:
+    if name not in known:
+        raise InputError(f"Unknown {kind} {name!r}. Known: {', '.join(known)}.")
+
+
+def require_between(what: str, value: float, low: float, high: float) -> None:
+    if not low <= value <= high:
+        raise InputError(f"{what} must be between {low} and {high}, not {value}.")

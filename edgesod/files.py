@@ -1,0 +1,49 @@
+"""Writing so that a kill or a full disk leaves nothing half-written under a final name."""
+
+import hashlib
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from edgesod.errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+
+def write_whole(path: Path, content: bytes, durable: bool = True) -> None:
+    """Replace `path` in one step. A `durable` file survives a power cut too."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{os.getpid()}-{sha256(os.fsencode(path.name))[:16]}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: object) -> None:
+    write_whole(path, (json.dumps(value, indent=1, allow_nan=False) + "\n").encode())
+
+
+def check_format(stored: Any, kind: str, version: int, path: Path) -> None:
+    """Refuse a header that does not announce `kind`, or announces a later version than this code knows."""
+    if not isinstance(stored, dict) or stored.get("format") != f"edgesod-{kind}":
+        raise InputError(f"{path} is not an edgesod {kind}.")
+    if stored.get("format_version") not in range(1, version + 1):
+        raise InputError(
+            f"{path} has {kind} format {stored.get('format_version')}, and this edgesod reads up to {version}. "
+            "Upgrade edgesod."
+        )
+
+
+def format_header(kind: str, version: int) -> dict[str, Any]:
+    return {"format": f"edgesod-{kind}", "format_version": version}
+
+
+def sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
