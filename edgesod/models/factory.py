@@ -1,0 +1,36 @@
+"""Putting a network, its weights and its preprocessing together."""
+
+from dataclasses import replace
+
+from torch import nn
+
+from edgesod.data.preprocess import Preprocessing
+from edgesod.files import PathLike
+from edgesod.models.checkpoint import SHIPPED, Checkpoint, find_weights
+from edgesod.models.registry import Network
+
+InputSize = int | tuple[int, int] | None
+
+
+def assemble(
+    network: Network, checkpoint: Checkpoint | None, input_size: InputSize = None, pretrained_backbone: bool = False
+) -> tuple[nn.Module, Preprocessing]:
+    preprocessing = checkpoint.preprocessing if checkpoint else Preprocessing(network.input_size, network.input_size)
+    if input_size is not None:
+        height, width = (input_size, input_size) if isinstance(input_size, int) else input_size
+        preprocessing = replace(preprocessing, height=height, width=width)
+    net = network.build((preprocessing.height, preprocessing.width), pretrained_backbone and not checkpoint)
+    if checkpoint:
+        checkpoint.load_into(net)
+    return net, preprocessing
+
+
+def create_model(
+    name: str, size: str | None = None, weights: PathLike | None = SHIPPED, input_size: InputSize = None
+) -> nn.Module:
+    """A network as a PyTorch module: normalised N×3×H×W in, and after `.eval()` N×1×H×W logits out.
+
+    `weights` is a checkpoint's path, None for random weights, or by default the shipped ones. `size` defaults to
+    the checkpoint's, else to "edge". `input_size` is one side, or (height, width).
+    """
+    return assemble(*find_weights(name, size, weights), input_size)[0]

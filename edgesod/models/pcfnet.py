@@ -1,0 +1,227 @@
+"""PCFNet, reconstructed from "Phase Congruency-Guided Cross-Scale Contextual Fusion Network for Salient Object
+Detection in Optical Remote Sensing Images".
+
+A backbone gives four maps. The finest is enhanced by phase congruency (PCE), the others are each fused with their
+finer neighbour (DRF), and a decoder guided by its own coarser predictions (SGAED) returns to full size.
+docs/networks.md lists what the paper leaves open, and how the edge size differs.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import timm
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from edgesod.models.layers import Activation, ChannelGate, conv, conv_bn, dynamic_conv, resize
+from edgesod.models.phase_congruency import PhaseConfig, PhaseEnhancement
+
+FUSION_BLOCKS = 5
+
+
+class Swin(nn.Module):
+    """Swin-B on the image at twice its size, so that the maps come at strides 2 to 16."""
+
+    channels = (128, 256, 512, 1024)
+
+    def __init__(self, input_size: tuple[int, int], pretrained: bool) -> None:
+        super().__init__()
+        self.body = timm.create_model(
+            "swin_base_patch4_window12_384.ms_in22k",
+            pretrained=pretrained,
+            features_only=True,
+            img_size=(2 * input_size[0], 2 * input_size[1]),
+            drop_path_rate=0.3,
+        )
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        return [t.permute(0, 3, 1, 2) for t in self.body(resize(x, [2 * side for side in x.shape[2:]]))]
+
+
+class MobileNet(nn.Module):
+    """MobileNetV4-small at strides 4 to 32: only convolutions, ReLUs and sums, which all have integer kernels."""
+
+    channels = (32, 64, 96, 128)
+
+    def __init__(self, input_size: tuple[int, int], pretrained: bool) -> None:
+        super().__init__()
+        body = timm.create_model("mobilenetv4_conv_small.e2400_r224_in1k", pretrained=pretrained)
+        self.stem = nn.Sequential(body.get_submodule("conv_stem"), body.get_submodule("bn1"))
+        self.stages = nn.ModuleList(body.get_submodule(f"blocks.{i}") for i in range(4))
+
+    def forward(self, x: Tensor) -> list[Tensor]:
+        maps = [self.stem(x)]
+        for stage in self.stages:
+            maps.append(stage(maps[-1]))
+        return maps[1:]
+
+
+@dataclass(frozen=True)
+class Config:
+    backbone: Callable[[tuple[int, int], bool], Swin | MobileNet]
+    phase: PhaseConfig
+    fusion_widths: tuple[int, int, int]
+    fusion_activation: Activation
+    #: Hidden and output width of decoder units 4 down to 0.
+    unit_widths: tuple[tuple[int, int], ...]
+    gate_reduction: int
+    #: Split each 3×3 convolution into a depthwise and a 1×1 one, and make the heads 1×1.
+    separable: bool
+    align_corners: bool
+    #: Divide the guided sum by the guide's area, so that it does not grow with the object or the image.
+    guided_mean: bool
+    #: Unit 0 predicts 2×2 pixels per position instead of running on an upsampled map.
+    subpixel: bool
+
+
+PAPER = Config(
+    backbone=Swin,
+    phase=PhaseConfig(planes=32, stride=1, circular=False, floor=1e-3),
+    fusion_widths=(256, 256, 256),
+    fusion_activation=nn.LeakyReLU,
+    unit_widths=((256, 256), (256, 256), (256, 256), (128, 128), (64, 32)),
+    gate_reduction=16,
+    separable=False,
+    align_corners=True,
+    guided_mean=False,
+    subpixel=False,
+)
+EDGE = Config(
+    backbone=MobileNet,
+    phase=PhaseConfig(planes=8, stride=2, circular=True, floor=1e-2),
+    fusion_widths=(32, 32, 32),
+    fusion_activation=nn.ReLU,
+    unit_widths=((64, 32), (32, 32), (32, 32), (32, 16), (16, 16)),
+    gate_reduction=4,
+    separable=True,
+    align_corners=False,
+    guided_mean=True,
+    subpixel=True,
+)
+
+
+def _head(inputs: int, outputs: int, config: Config) -> nn.Module:
+    head = conv(inputs, outputs, 1 if config.separable else 3)
+    nn.init.constant_(head.get_parameter("bias"), -3.0)  # about one pixel in twenty is salient
+    return head
+
+
+class ResidualAttention(nn.Module):
+    """RAB: two convolutions, a channel gate, and a spatial gate whose 3×3 kernel is computed from each sample."""
+
+    def __init__(self, width: int, config: Config) -> None:
+        super().__init__()
+        self.body = nn.Sequential(
+            *(conv_bn(width, width, 3, after, config.separable) for after in (config.fusion_activation, None))
+        )
+        nn.init.constant_(self.body.get_parameter("1.1.weight"), 0.2)  # start near the identity
+        self.channel = ChannelGate(width, config.gate_reduction)
+        self.kernel = nn.Sequential(nn.Linear(width, width // 4), nn.ReLU(), nn.Linear(width // 4, 9))
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.body(x)
+        y = self.channel(y, y.mean((2, 3)))
+        kernels = self.kernel(y.mean((2, 3))).view(-1, 1, 3, 3)
+        return x + y * torch.sigmoid(dynamic_conv(y.mean(1, keepdim=True), kernels))
+
+
+class DynamicFusion(nn.Module):
+    """DRF: fuses a map with its finer neighbour."""
+
+    def __init__(self, inputs: int, width: int, config: Config) -> None:
+        super().__init__()
+        self.merge = conv_bn(inputs, width, 1, config.fusion_activation)
+        self.blocks = nn.Sequential(*(ResidualAttention(width, config) for _ in range(FUSION_BLOCKS)))
+        self.gather = conv(width, width, 3, config.separable)
+        self.project = nn.Conv2d(width, width, 1)
+
+    def forward(self, finer: Tensor, x: Tensor) -> Tensor:
+        merged = self.merge(torch.cat([F.avg_pool2d(finer, 2), x], 1))
+        return self.project(merged + self.gather(self.blocks(merged)))
+
+
+class GuidedAttention(nn.Module):
+    """A channel gate, then a spatial one, both steered by a saliency map `guide` in 0..1."""
+
+    def __init__(self, channels: int, config: Config) -> None:
+        super().__init__()
+        self.guided_mean = config.guided_mean
+        self.channel = ChannelGate(channels, config.gate_reduction)
+        self.spatial = nn.Conv2d(2, 1, 3, padding=1, bias=False)
+
+    def forward(self, x: Tensor, guide: Tensor) -> Tensor:
+        summary = (x * guide).sum((2, 3))
+        if self.guided_mean:
+            summary = summary / (guide.sum((2, 3)) + 1)
+        x = self.channel(x, summary)
+        peak = x.max(1, keepdim=True).values
+        return x * (1 + torch.sigmoid(self.spatial(torch.cat([peak, guide], 1))))
+
+
+class DecoderUnit(nn.Module):
+    """One step of SGAED: attends to each of `maps`, merges them, and returns features and logits."""
+
+    def __init__(self, inputs: list[int], widths: tuple[int, int], subpixels: int, config: Config) -> None:
+        super().__init__()
+        self.attention = nn.ModuleList(GuidedAttention(channels, config) for channels in inputs)
+        self.body = nn.Sequential(
+            *(conv_bn(*sides, 3, separable=config.separable) for sides in ((sum(inputs), widths[0]), widths))
+        )
+        self.head = _head(widths[1], subpixels, config)
+
+    def forward(self, maps: list[Tensor], logits: Tensor) -> tuple[Tensor, Tensor]:
+        guide = torch.sigmoid(logits)
+        features = self.body(torch.cat([attend(x, guide) for attend, x in zip(self.attention, maps, strict=True)], 1))
+        return features, self.head(features)
+
+
+class Supervised(NamedTuple):
+    """What the loss needs: logits S0 (the prediction) to S5 at their own sizes, and the phase congruency map."""
+
+    logits: list[Tensor]
+    congruency: Tensor
+
+
+class PCFNet(nn.Module):
+    """Normalised N×3×H×W in; N×1×H×W logits out, or `Supervised` in training mode."""
+
+    def __init__(self, config: Config, input_size: tuple[int, int], pretrained: bool) -> None:
+        super().__init__()
+        self.config = config
+        self.backbone = config.backbone(input_size, pretrained)
+        channels = self.backbone.channels
+        self.pce = PhaseEnhancement(channels[0], config.phase)
+        self.drf = nn.ModuleList(
+            DynamicFusion(channels[i] + channels[i + 1], width, config) for i, width in enumerate(config.fusion_widths)
+        )
+        self.head = _head(channels[3], 1, config)
+        skips = [*reversed(config.fusion_widths), channels[0]]
+        deep = [channels[3], *(width for _, width in config.unit_widths)]
+        self.units = nn.ModuleList(
+            DecoderUnit([skip, deep[i]], config.unit_widths[i], 1, config) for i, skip in enumerate(skips)
+        )
+        self.final = DecoderUnit([deep[4]], config.unit_widths[4], 4 if config.subpixel else 1, config)
+
+    def forward(self, image: Tensor) -> Tensor | Supervised:
+        t1, *deeper = self.backbone(image)
+        p1, congruency = self.pce(t1)
+        fused = [drf(finer, t) for drf, finer, t in zip(self.drf, [p1, *deeper], deeper, strict=False)]
+
+        def grow(x: Tensor, like: Tensor) -> Tensor:
+            return resize(x, like.shape[2:], self.config.align_corners)
+
+        features, logits = deeper[-1], [self.head(deeper[-1])]
+        for unit, skip in zip(self.units, [*reversed(fused), p1], strict=True):
+            features, side = unit([skip, grow(features, skip)], grow(logits[0], skip))
+            logits.insert(0, side)
+        if self.config.subpixel:
+            finest = F.pixel_shuffle(self.final([features], logits[0])[1], 2)
+        else:
+            finest = self.final([grow(features, image)], grow(logits[0], image))[1]
+        return Supervised([finest, *logits], congruency) if self.training else grow(finest, image)
+
+
+def build(size: str, input_size: tuple[int, int], pretrained_backbone: bool) -> PCFNet:
+    return PCFNet({"edge": EDGE, "paper": PAPER}[size], input_size, pretrained_backbone)
