@@ -1,0 +1,133 @@
+"""Small tools for reading and editing ONNX graphs. Every shape in our graphs is static."""
+
+import hashlib
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+from onnx_ir.passes import common
+
+#: TensorRT 10.3 reads opset 20, and ONNX Runtime 1.23 reads IR version 9.
+OPSET, IR_VERSION = 20, 9
+#: The domain of the special operators, and their TensorRT plugin namespace.
+DOMAIN = "edgesod"
+#: Operators that move or select values of their first input and compute no new ones.
+MOVES = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Slice", "Split", "Gather", "Expand", "Identity"}
+
+_serial = itertools.count()
+
+Operand = ir.Value | NDArray[Any] | np.generic | None
+
+
+def shape(value: ir.Value | None) -> tuple[int, ...]:
+    assert value is not None
+    assert value.shape is not None, f"{value} has no shape"
+    return value.shape.numpy()
+
+
+def name(value: ir.Value) -> str:
+    assert value.name
+    return value.name
+
+
+def operand(node: ir.Node, index: int) -> ir.Value:
+    value = node.inputs[index]
+    assert value is not None
+    return value
+
+
+def constant(value: ir.Value | None) -> NDArray[Any] | None:
+    return None if value is None or value.const_value is None else value.const_value.numpy()
+
+
+def is_float(value: ir.Value | None) -> bool:
+    return value is not None and value.dtype == ir.DataType.FLOAT
+
+
+def activations(node: ir.Node) -> list[ir.Value]:
+    """The node's float inputs that depend on the image."""
+    return [value for value in node.inputs if value is not None and is_float(value) and value.const_value is None]
+
+
+def weights(node: ir.Node) -> NDArray[Any] | None:
+    """The learned matrix or kernel of a layer; None for any other node."""
+    return constant(node.inputs[1]) if node.op_type in ("Conv", "MatMul", "Gemm") else None
+
+
+def macs(node: ir.Node) -> int:
+    """Multiply-accumulates of a Conv or MatMul."""
+    per_output = shape(node.inputs[1])[1:] if node.op_type == "Conv" else shape(node.inputs[0])[-1:]
+    return math.prod(shape(node.outputs[0])) * math.prod(per_output)
+
+
+def only_consumer(value: ir.Value) -> ir.Node | None:
+    consumers = value.consumers()
+    return consumers[0] if len(consumers) == 1 and not value.is_graph_output() else None
+
+
+def ints(*values: int) -> NDArray[np.int64]:
+    return np.array(values, np.int64)
+
+
+class Builder:
+    """Adds nodes to a graph: `op("Add", x, array)`. Arrays become initializers. Call `tidy` when done."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self.graph = graph
+
+    def value(self, source: Operand) -> ir.Value | None:
+        if source is None or isinstance(source, ir.Value):
+            return source
+        label = f"constant_{next(_serial)}"
+        tensor = ir.tensor(np.asarray(source, order="C"), name=label)
+        value = ir.Value(name=label, const_value=tensor, shape=tensor.shape, type=ir.TensorType(tensor.dtype))
+        self.graph.register_initializer(value)
+        return value
+
+    def __call__(self, op_type: str, *inputs: Operand, domain: str = "", **attributes: Any) -> ir.Value:
+        label = f"{op_type}_{next(_serial)}"
+        values = [self.value(source) for source in inputs]
+        node = ir.node(op_type, values, attributes, domain=domain, outputs=[ir.Value(name=label)], name=label)
+        self.graph.append(node)
+        return node.outputs[0]
+
+    def replace(self, old: ir.Value, new: ir.Value) -> None:
+        """Let the fresh value `new` take over the uses, name, shape and type of `old`."""
+        new.name, old.name = old.name, new.name
+        new.shape, new.type = old.shape, old.type
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+
+
+def tidy(model: ir.Model) -> ir.Model:
+    """Order the nodes, drop what is unused, and give every value its shape and type."""
+    ir.passes.Sequential(
+        common.TopologicalSortPass(),
+        common.RemoveUnusedNodesPass(),
+        common.RemoveUnusedOpsetsPass(),
+        common.ShapeInferencePass(),
+    )(model)
+    return model
+
+
+def serialise(model: ir.Model) -> bytes:
+    return bytes(ir.to_proto(model).SerializeToString())
+
+
+def fingerprint(model: ir.Model) -> str:
+    """A hash of what the graph computes. Names, metadata and the order of nodes do not enter."""
+    digests: dict[ir.Value | None, str] = {None: ""}
+
+    def digest(*parts: object, content: bytes = b"") -> str:
+        return hashlib.sha256(repr(parts).encode() + content).hexdigest()
+
+    for value in (*model.graph.inputs, *model.graph.initializers.values()):
+        content = value.const_value.tobytes() if value.const_value is not None else b""
+        digests[value] = digest(str(value.dtype), shape(value), content=content)
+    for node in model.graph:
+        attributes = sorted((key, np.asarray(attr.value).tolist()) for key, attr in node.attributes.items())
+        for index, value in enumerate(node.outputs):
+            digests[value] = digest(node.op_type, attributes, [digests[source] for source in node.inputs], index)
+    return digest([digests[value] for value in model.graph.outputs])
