@@ -1,0 +1,3 @@
+from edgesod.cli import main
+
+main()

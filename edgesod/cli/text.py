@@ -1,0 +1,93 @@
+"""Each command's result as text for a terminal."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+Result = dict[str, Any]
+
+
+def _table(rows: Sequence[Sequence[object]]) -> str:
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, map(str, row), widths)).rstrip() for row in rows)
+
+
+def models(result: list[Result]) -> str:
+    rows = [("name", "size", "parameters", "GMAC", "input", "shipped weights")]
+    for model in result:
+        scores = model["accuracy"]
+        shipped = "S {s_measure:.4f}, MAE {mae:.4f} ({data}, recorded)".format(**scores) if scores else "none"
+        cost = f"{model['parameters'] / 1e6:.2f} M", f"{model['macs'] / 1e9:.2f}"
+        rows.append((model["name"], model["size"], *cost, model["input_size"], shipped))
+    return _table(rows)
+
+
+def training(result: Result) -> str:
+    return "{model}: epoch {epoch} is the best, with validation S {s_measure:.4f}.\nWeights: {checkpoint}".format(
+        **result
+    )
+
+
+def export(manifest: Result) -> str:
+    from edgesod.bundle import REPORT
+    from edgesod.report import findings
+
+    lines = [f"{manifest['model']} ({manifest['size']}) in {manifest['precision'].upper()}"]
+    for target, result in manifest["targets"].items():
+        lines.append(f"\n{target}")
+        for source in ("recorded", "measured"):
+            if not (drift := result.get(source)):
+                continue
+            lines.append(f"  {findings.origin(drift, source == 'recorded')}")
+            if accuracy := drift["accuracy"]:
+                changes = [
+                    f"{label} {accuracy['float'][key]:.4f} -> {accuracy['exported'][key]:.4f}"
+                    for key, label in (("s_measure", "S"), ("max_f", "max F"), ("mae", "MAE"))
+                ]
+                lines += [f"    {', '.join(changes)}", f"    drop in S {findings.drop(drift)}"]
+            lines.append(f"    agreement {findings.agreement(drift)}")
+        if "int8_layers" in result:
+            kept = result["float_layers"]
+            named = f": {', '.join(kept[:4])}{', ...' if len(kept) > 4 else ''}" if kept else ""
+            share = f"{result['int8_layers']} layers in INT8 ({result['int8_mac_share']:.1%} of MACs)"
+            lines.append(f"  {share}, {len(kept)} kept in float for accuracy{named}")
+        times = [f"{key.upper()} {time['p50_ms']:.1f} ms" for key, time in result.get("latency", {}).items()]
+        lines.append(f"  latency: {', '.join(times) or 'not measured'}")
+    lines += filter(None, ["\n" + findings.explain(manifest), findings.advice(manifest)])
+    if manifest["bundle"]:
+        lines += [f"Bundle: {manifest['bundle']}", f"Report: {Path(manifest['bundle'], REPORT)}"]
+    return "\n".join(lines)
+
+
+def prediction(result: Result) -> str:
+    skipped = f", and skipped {len(result['failed'])}" if result["failed"] else ""
+    return (
+        f"{result['model']}: wrote {result['written']} map{'s' * (result['written'] != 1)} to {result['out']}{skipped}."
+    )
+
+
+def metrics(result: Result) -> str:
+    from edgesod.evaluate.metrics import LABELS
+
+    title = (
+        f"{result.get('model', 'Saved maps')} on {result['images']} images, {result['empty_masks']} with an empty mask"
+    )
+    parts = [title, _table([(label, f"{result[key]:.4f}") for key, label in LABELS.items()])]
+    if curves := result.get("curves"):
+        rows = [(k, *(f"{value:.4f}" for value in row)) for k, row in enumerate(zip(*curves.values(), strict=True))]
+        parts.append("\n" + _table([("threshold", *curves), *rows]))
+    return "\n".join(parts)
+
+
+def bench(result: Result) -> str:
+    keys = ("p50_ms", "p90_ms", "p99_ms")
+    rows = [(name, *(f"{time[key]:.2f}" for key in keys), time["runs"]) for name, time in result["latency"].items()]
+    return "\n".join(
+        [
+            f"{result['model']}, input {'x'.join(map(str, result['input_shape']))}",
+            "{backend} on {name}, {threads} threads".format(**result["device"]),
+            _table([("", "p50 ms", "p90 ms", "p99 ms", "runs"), *rows]),
+            f"{result['images_per_second']:.1f} images/s, {result['memory']['process_mb']:.0f} MB resident",
+            f"Saved: {result['saved']}",
+        ]
+    )

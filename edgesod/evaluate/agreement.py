@@ -1,0 +1,63 @@
+"""Do two networks find the same objects? This needs no labels, and sees what the S-measure barely does.
+
+Masks are the saved 8-bit maps at probability 0.5, never stretched. docs/export.md gives the measurements behind the
+thresholds.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+
+from edgesod.data.images import Pixels
+
+#: An object is a connected part of a mask that covers at least this share of its image.
+MIN_AREA = 2e-4
+#: A map has an object if it reaches this level in it, and lacks it if it stays under the other. Between is doubt.
+SURE, ABSENT = 192, 64
+MIN_OVERLAP = 0.9
+MAX_CHANGED = 0.02
+
+
+def _objects_missing(saliency: Pixels, other: Pixels) -> tuple[int, int]:
+    """How many objects `saliency` has, and how many of them `other` lacks."""
+    x, y, width, height = cv2.boundingRect(mask := (saliency >= 128).view(np.uint8))
+    if not width:
+        return 0, 0
+    box = slice(y, y + height), slice(x, x + width)
+    count, labels, stats, _ = cv2.connectedComponentsWithStats(mask[box])
+    sure, seen = (
+        np.bincount(labels[pixels[box] >= level], minlength=count) > 0
+        for pixels, level in ((saliency, SURE), (other, ABSENT))
+    )
+    objects = (sure & (stats[:, cv2.CC_STAT_AREA] >= MIN_AREA * saliency.size))[1:]
+    return int(objects.sum()), int((objects & ~seen[1:]).sum())
+
+
+@dataclass
+class Agreement:
+    images: int = 0
+    overlap_sum: float = 0.0
+    objects: int = 0
+    gained: int = 0
+    lost: int = 0
+    #: Images with NaN or infinity in their map.
+    not_finite: int = 0
+
+    def add(self, reference: Pixels, candidate: Pixels) -> None:
+        first, second, slack = reference >= 128, candidate >= 128, MIN_AREA * reference.size
+        self.images += 1
+        self.overlap_sum += float(
+            (np.count_nonzero(first & second) + slack) / (np.count_nonzero(first | second) + slack)
+        )
+        objects, lost = _objects_missing(reference, candidate)
+        self.objects += objects
+        self.lost += lost
+        self.gained += _objects_missing(candidate, reference)[1]
+
+    def summary(self) -> dict[str, Any]:
+        overlap = self.overlap_sum / self.images
+        holds = overlap >= MIN_OVERLAP and self.gained + self.lost <= MAX_CHANGED * self.objects and not self.not_finite
+        counts = {"objects": self.objects, "gained": self.gained, "lost": self.lost, "not_finite": self.not_finite}
+        return {"holds": holds, "overlap": overlap, **counts}

@@ -1,0 +1,51 @@
+"""Run images through the float graph and gather statistics. One calibration serves every target and precision."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import onnx_ir as ir
+
+from edgesod.bundle import INPUT
+from edgesod.compiler.lower_special import expand_special
+from edgesod.data.images import Floats
+from edgesod.errors import InputError
+from edgesod.graph import MOVES, Builder, is_float, name, operand, serialise, tidy
+from edgesod.quantize.cpu_qdq import quantized_values
+from edgesod.quantize.regions import layers
+from edgesod.quantize.statistics import Statistics
+from edgesod.quantize.tensorrt_qdq import quantized_inputs
+from edgesod.runtime.onnx_backend import open_session
+
+
+def calibrate(model: ir.Model, batches: Iterable[Floats]) -> dict[str, Statistics]:
+    """Histograms of what may become INT8, and the extremes of every other computed tensor, for FP16."""
+    graph = model.graph
+    counted = {name(value) for value in quantized_values(graph)}
+    counted |= {name(operand(node, index)) for node, index in quantized_inputs(graph)}
+    averaged = {name(operand(node, 0)) for node in layers(graph).values() if node.op_type == "Conv"}
+    computed = {name(value) for node in graph if node.op_type not in MOVES for value in node.outputs if is_float(value)}
+    whole, bounded = sorted(counted - {INPUT}), sorted(computed - counted)
+
+    probe = expand_special(model, "cpu")
+    values, op = ir.convenience.create_value_mapping(probe.graph), Builder(probe.graph)
+    # Reduced inside the graph, so that these tensors are freed as usual.
+    extremes = [op(kind, values[key], keepdims=0) for key in bounded for kind in ("ReduceMin", "ReduceMax")]
+    probe.graph.outputs.clear()
+    probe.graph.outputs.extend([*(values[key] for key in whole), *extremes])
+    session = open_session(serialise(tidy(probe)))
+
+    tensors = {key: Statistics() for key in (INPUT, *whole, *bounded)}
+    for seen, batch in enumerate(batches, 1):
+        outputs = session.run(None, {INPUT: batch})
+        for key, tensor in zip((INPUT, *whole), (batch, *outputs), strict=False):
+            tensors[key].count(tensor)
+            if key in averaged:
+                before = 0.0 if seen == 1 else tensors[key].means
+                tensors[key].means = before + (tensor.mean((0, 2, 3)).astype(np.float64) - before) / seen
+        for key, low, high in zip(bounded, outputs[len(whole) :: 2], outputs[len(whole) + 1 :: 2], strict=True):
+            tensors[key].widen(low, high)
+    for key, statistics in tensors.items():
+        if key in counted and not np.isfinite([statistics.low, statistics.high]).all():
+            raise InputError(f"The float network gives NaN or infinity in {key}, so it cannot be calibrated.")
+        statistics.settle()
+    return tensors

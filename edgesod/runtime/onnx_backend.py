@@ -1,0 +1,51 @@
+"""Running a graph on ONNX Runtime's CPU provider."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Protocol
+
+import onnxruntime
+
+from edgesod.data.images import Floats
+from edgesod.errors import InputError, require_between
+
+
+class Backend(Protocol):
+    """A network at a fixed input shape: normalised N×3×H×W in, N×1×H×W probabilities out, owned by the caller."""
+
+    input_shape: tuple[int, ...]
+
+    def __call__(self, batch: Floats) -> Floats: ...
+
+
+def open_session(
+    graph: bytes | Path, threads: int | None = None, config: Mapping[str, str] | None = None
+) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    if threads is not None:
+        require_between("--threads", threads, 1, 1024)
+        options.intra_op_num_threads = threads
+    # Idle workers would otherwise spin between runs, and take the cores from decoding and resizing.
+    for key, value in {"session.force_spinning_stop": "1", **(config or {})}.items():
+        options.add_session_config_entry(key, value)
+    return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+
+
+class OnnxBackend:
+    def __init__(
+        self, graph: bytes | Path, threads: int | None = None, config: Mapping[str, str] | None = None
+    ) -> None:
+        self._session = open_session(graph, threads, config)
+        (image,) = self._session.get_inputs()
+        self._input = image.name
+        self.input_shape = tuple(image.shape)
+
+    def __call__(self, batch: Floats) -> Floats:
+        if batch.shape != self.input_shape:
+            raise InputError(
+                f"This graph takes a batch of shape {self.input_shape}, not {batch.shape}. "
+                "Export again with another --batch or --input-size."
+            )
+        probability: Floats = self._session.run(None, {self._input: batch})[0]
+        return probability

@@ -1,0 +1,1 @@
+"""The steps that pipeline.py runs: what to calibrate and judge on, the graphs per target, and the verdict."""

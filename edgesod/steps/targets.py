@@ -1,0 +1,70 @@
+"""The float graph lowered for each target, at a precision."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from edgesod.bundle import CPU_GRAPH, NATIVE_GRAPH, PLUGIN_GRAPH
+from edgesod.compiler.lower_special import expand_special, mark_plugins
+from edgesod.compiler.pool_on_cpu import pool_on_cpu
+from edgesod.graph import macs, serialise
+from edgesod.quantize.cpu_qdq import insert_cpu_qdq
+from edgesod.quantize.fp16 import convert_to_fp16, fp32_nodes, store_weights_in_fp16
+from edgesod.quantize.regions import layers
+from edgesod.quantize.scales import Calibration
+from edgesod.quantize.simulate import simulator
+from edgesod.quantize.tensorrt_qdq import insert_tensorrt_qdq
+from edgesod.runtime.onnx_backend import Backend, OnnxBackend
+
+
+@dataclass(frozen=True)
+class Lowered:
+    target: str
+    #: By file name. The first is plain ONNX, and is the one that is judged.
+    graphs: dict[str, ir.Model]
+    #: What stays in float, for the manifest.
+    facts: dict[str, Any]
+
+    @property
+    def judged(self) -> ir.Model:
+        return next(iter(self.graphs.values()))
+
+    def backend(self) -> Backend:
+        return OnnxBackend(serialise(self.judged)) if self.target == "cpu" else simulator(self.judged)
+
+
+def _int8_facts(model: ir.Model, in_float: Collection[str]) -> dict[str, Any]:
+    candidates = layers(model.graph)
+    integer = {node for key, node in candidates.items() if key not in in_float}
+    products = [node for node in model.graph if node.op_type in ("Conv", "MatMul")]
+    return {
+        "int8_layers": len(integer),
+        "int8_mac_share": sum(map(macs, integer)) / max(sum(map(macs, products)), 1),
+        "float_layers": [key for key in candidates if key in in_float],
+        "small_layers": [node.outputs[0].name for node in products if node not in candidates.values()],
+    }
+
+
+def lower(
+    model: ir.Model, target: str, precision: str, calibration: Calibration, in_float: Collection[str] = ()
+) -> Lowered:
+    """`in_float` names the layers that an INT8 graph leaves in float. FP32 reads nothing from `calibration`."""
+    if target == "cpu":
+        facts = _int8_facts(model, in_float) if precision == "int8" else {}
+        pool_on_cpu(model := model.clone())
+        if precision == "int8":
+            model = insert_cpu_qdq(model, calibration, in_float)
+        elif precision == "fp16":
+            model = store_weights_in_fp16(model)
+        return Lowered(target, {CPU_GRAPH: expand_special(model, target)}, facts)
+    facts = {}
+    if precision != "fp32":
+        facts["fp32_nodes"] = wide = fp32_nodes(model.graph, calibration)
+        if precision == "int8":
+            in_float = {*in_float, *wide}
+            facts |= _int8_facts(model, in_float)
+            model = insert_tensorrt_qdq(model, calibration, in_float)
+        model = convert_to_fp16(model, wide)
+    return Lowered(target, {NATIVE_GRAPH: expand_special(model, target), PLUGIN_GRAPH: mark_plugins(model)}, facts)
