@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -101,15 +102,19 @@ class Builder:
         old.replace_all_uses_with(new, replace_graph_outputs=True)
 
 
-def tidy(model: ir.Model) -> ir.Model:
-    """Order the nodes, drop what is unused, and give every value its shape and type."""
-    ir.passes.Sequential(
-        common.TopologicalSortPass(),
-        common.RemoveUnusedNodesPass(),
-        common.RemoveUnusedOpsetsPass(),
-        common.ShapeInferencePass(),
-    )(model)
-    return model
+def tidy(model: ir.Model, infer: bool = False) -> None:
+    """Order the nodes and drop what is unused. `infer` also gives new values their shape and type, which is slow."""
+    common.TopologicalSortPass()(model)
+    common.RemoveUnusedNodesPass()(model)
+    common.RemoveUnusedOpsetsPass()(model)
+    if infer:
+        common.ShapeInferencePass()(model)
+
+
+def typed(value: ir.Value, sides: Sequence[int], dtype: ir.DataType = ir.DataType.FLOAT) -> ir.Value:
+    """`value`, with the shape and type that its maker knows."""
+    value.shape, value.type = ir.Shape(sides), ir.TensorType(dtype)
+    return value
 
 
 def serialise(model: ir.Model) -> bytes:

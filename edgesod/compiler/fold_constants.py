@@ -1,14 +1,35 @@
-"""Evaluate what does not depend on the image, fold batch normalisation into its layer, and drop dead nodes."""
+"""Evaluate what does not depend on the image, and drop what does nothing or feeds nothing."""
 
 import onnx_ir as ir
-from onnxscript import optimizer
-
-from edgesod.graph import tidy
+from onnx_ir.passes import common
+from onnxscript import optimizer, rewriter
+from onnxscript.rewriter.rules import common as rules
 
 #: Elements. High enough to fold the transposed weights of any linear layer.
 _LIMIT = 1 << 26
+# Picked one by one: the stock set takes x + 1e-8 for x, and its rule for paired slices is quadratic in the graph.
+_RULES = (
+    rules.cast_constant_of_shape_rule,
+    rules.collapse_slice_rule,
+    rules.fuse_pad_into_conv_rule,
+    rules.materialize_reshape_shape_rule,
+    rules.max_min_rule,
+    rules.min_max_rule,
+    rules.no_op_cast_rule,
+    rules.no_op_expand_rule,
+    rules.no_op_transpose_rule,
+    rules.reshape_reshape_rule,
+    rules.transpose_transpose_rule,
+    rules.unsqueeze_unsqueeze_rule,
+)
 
 
 def fold_constants(model: ir.Model) -> None:
-    optimizer.optimize_ir(model, num_iterations=3, input_size_limit=_LIMIT, output_size_limit=_LIMIT)
-    tidy(model)
+    def evaluate() -> None:
+        optimizer.fold_constants(model, onnx_shape_inference=True, input_size_limit=_LIMIT, output_size_limit=_LIMIT)
+        common.RemoveUnusedNodesPass()(model)
+
+    evaluate()
+    rewriter.RewritePass(_RULES)(model)
+    evaluate()
+    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)

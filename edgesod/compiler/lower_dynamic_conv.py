@@ -7,7 +7,7 @@ planes, strides or changes the size stays a standard Conv with run-time weights.
 
 import onnx_ir as ir
 
-from edgesod.graph import DOMAIN, Builder, constant, ints, operand, shape, tidy
+from edgesod.graph import DOMAIN, Builder, constant, ints, operand, shape, tidy, typed
 from edgesod.ops import dynamic_conv
 
 
@@ -33,9 +33,9 @@ def lower_dynamic_conv(model: ir.Model) -> None:
         kernels = op("Reshape", node.inputs[1], ints(1, planes, *kernel))
         dilations = list(node.attributes.get_ints("dilations", [1, 1]))
         y = op(dynamic_conv.OP_TYPE, x, kernels, domain=DOMAIN, dilations=dilations)
-        y.shape, y.type = x.shape, x.type
+        typed(y, shape(x))
         if len(node.inputs) > 2 and node.inputs[2] is not None:
             y = op("Add", y, op("Reshape", node.inputs[2], ints(1, planes, 1, 1)))
         op.replace(node.outputs[0], y)
         model.opset_imports[DOMAIN] = 1
-    tidy(model)
+    tidy(model, infer=True)

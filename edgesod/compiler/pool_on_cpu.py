@@ -7,7 +7,7 @@ max over H, W           MaxPool with one window
 
 import onnx_ir as ir
 
-from edgesod.graph import Builder, activations, constant, ints, only_consumer, operand, shape, tidy
+from edgesod.graph import Builder, activations, constant, ints, only_consumer, operand, shape, tidy, typed
 
 
 def _is_spatial(node: ir.Node) -> bool:
@@ -37,9 +37,9 @@ def pool_on_cpu(model: ir.Model) -> None:
         if node.op_type == "ReduceSum":
             pooled = _weighted_sum(x, op)
         elif node.op_type == "ReduceMax":
-            pooled = op("MaxPool", x, kernel_shape=list(shape(x)[2:]))
+            pooled = typed(op("MaxPool", x, kernel_shape=list(shape(x)[2:])), (*shape(x)[:2], 1, 1))
         else:
-            pooled = op("GlobalAveragePool", x)
+            pooled = typed(op("GlobalAveragePool", x), (*shape(x)[:2], 1, 1))
         if pooled is not None:
             op.replace(node.outputs[0], op("Reshape", pooled, ints(*shape(node.outputs[0]))))
     tidy(model)

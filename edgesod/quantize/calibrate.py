@@ -9,7 +9,7 @@ from edgesod.bundle import INPUT
 from edgesod.compiler.lower_special import expand_special
 from edgesod.data.images import Floats
 from edgesod.errors import InputError
-from edgesod.graph import MOVES, Builder, is_float, name, operand, serialise, tidy
+from edgesod.graph import MOVES, Builder, is_float, name, operand, serialise, tidy, typed
 from edgesod.quantize.cpu_qdq import quantized_values
 from edgesod.quantize.regions import layers
 from edgesod.quantize.statistics import Statistics
@@ -26,13 +26,14 @@ def calibrate(model: ir.Model, batches: Iterable[Floats]) -> dict[str, Statistic
     computed = {name(value) for node in graph if node.op_type not in MOVES for value in node.outputs if is_float(value)}
     whole, bounded = sorted(counted - {INPUT}), sorted(computed - counted)
 
-    probe = expand_special(model, "cpu")
+    expand_special(probe := model.clone(), "cpu")
     values, op = ir.convenience.create_value_mapping(probe.graph), Builder(probe.graph)
     # Reduced inside the graph, so that these tensors are freed as usual.
-    extremes = [op(kind, values[key], keepdims=0) for key in bounded for kind in ("ReduceMin", "ReduceMax")]
+    extremes = [typed(op(kind, values[key], keepdims=0), ()) for key in bounded for kind in ("ReduceMin", "ReduceMax")]
     probe.graph.outputs.clear()
     probe.graph.outputs.extend([*(values[key] for key in whole), *extremes])
-    session = open_session(serialise(tidy(probe)))
+    tidy(probe)
+    session = open_session(serialise(probe))
 
     tensors = {key: Statistics() for key in (INPUT, *whole, *bounded)}
     for seen, batch in enumerate(batches, 1):

@@ -9,7 +9,7 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
-from edgesod.graph import Builder, activations, only_consumer, operand, shape, tidy
+from edgesod.graph import Builder, activations, only_consumer, operand, shape, tidy, typed
 from edgesod.quantize.cpu_kernels import Grid, channel_mean, faster_form, is_channel_mean, spread_gate
 from edgesod.quantize.regions import MIN_CHANNELS, activated, layers, spectral_nodes
 from edgesod.quantize.scales import Calibration, bias_of, round_layer
@@ -81,8 +81,7 @@ class _Placement:
         return self.twins[value]
 
     def remember(self, value: ir.Value, grid: Grid, integers: ir.Value) -> None:
-        restored = grid.restore(self.op, integers)
-        restored.shape, restored.type = value.shape, value.type
+        restored = typed(grid.restore(self.op, integers), shape(value))
         self.twins[value] = self.twins[restored] = grid, integers, restored
 
     def round_weights(self, node: ir.Node, input_scale: np.float32) -> None:
@@ -126,10 +125,9 @@ class _Placement:
             user.replace_input_with(index, self.twin(result)[2])
 
 
-def insert_cpu_qdq(model: ir.Model, calibration: Calibration, in_float: Collection[str] = ()) -> ir.Model:
-    """A copy of `model` with every layer in INT8 but those named in `in_float`."""
-    model = model.clone()
+def insert_cpu_qdq(model: ir.Model, calibration: Calibration, in_float: Collection[str] = ()) -> None:
+    """Put every layer in INT8 but those named in `in_float`."""
     placement = _Placement(model.graph, calibration, in_float)
     for node in placement.nodes:
         placement.place(node)
-    return tidy(model)
+    tidy(model)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
-from edgesod.graph import MOVES, Builder, activations, constant, is_float, name, tidy, weights
+from edgesod.graph import MOVES, Builder, activations, constant, is_float, name, shape, tidy, typed, weights
 from edgesod.quantize.regions import spectral_nodes
 from edgesod.quantize.scales import Calibration
 
@@ -57,16 +57,18 @@ def fp32_nodes(graph: ir.Graph, calibration: Calibration) -> dict[str, str]:
     return reasons
 
 
-def convert_to_fp16(model: ir.Model, in_fp32: Collection[str]) -> ir.Model:
-    """A copy that computes in FP16, but for the named nodes. Its input and output stay FP32."""
-    model = model.clone()
+def convert_to_fp16(model: ir.Model, in_fp32: Collection[str]) -> None:
+    """Compute in FP16, but for the named nodes. The graph's input and output stay FP32."""
     graph, op = model.graph, Builder(model.graph)
     converted: dict[ir.Value, ir.Value | None] = {}
 
     def other_type(value: ir.Value, dtype: ir.DataType) -> ir.Value | None:
         if value not in converted:
             array = constant(value)
-            converted[value] = op("Cast", value, to=dtype) if array is None else op.value(array.astype(dtype.numpy()))
+            if array is None:
+                converted[value] = typed(op("Cast", value, to=dtype), shape(value), dtype)
+            else:
+                converted[value] = op.value(array.astype(dtype.numpy()))
         return converted[value]
 
     for node in list(graph):
@@ -80,17 +82,15 @@ def convert_to_fp16(model: ir.Model, in_fp32: Collection[str]) -> ir.Model:
         for value in filter(is_float, node.outputs):
             value.type = ir.TensorType(dtype)
     if (result := graph.outputs[0]).dtype == HALF:
-        graph.outputs[0] = widened = op("Cast", result, to=FLOAT)
+        graph.outputs[0] = widened = typed(op("Cast", result, to=FLOAT), shape(result))
         widened.name, result.name = result.name, widened.name
-        widened.shape, widened.type = result.shape, ir.TensorType(FLOAT)
-    return tidy(model)
+    tidy(model)
 
 
-def store_weights_in_fp16(model: ir.Model) -> ir.Model:
-    """A copy with half the file size. ONNX Runtime has no FP16 arithmetic on x86, so it widens these at load."""
-    model = model.clone()
+def store_weights_in_fp16(model: ir.Model) -> None:
+    """Halve the file. ONNX Runtime has no FP16 arithmetic on x86, so it widens these at load."""
     op = Builder(model.graph)
     for node in list(model.graph):
         if (kernel := weights(node)) is not None and np.abs(kernel).max() <= LARGEST:
             node.replace_input_with(1, op("Cast", kernel.astype(np.float16), to=FLOAT))
-    return tidy(model)
+    tidy(model)

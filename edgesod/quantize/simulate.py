@@ -33,7 +33,8 @@ def round_explicitly(model: ir.Model) -> ir.Model:
                 rounded = op("Cast", op("Cast", value, to=HALF), to=FLOAT)
                 for user, index in uses:
                     user.replace_input_with(index, rounded)
-    return tidy(model)
+    tidy(model)
+    return model
 
 
 def simulator(model: ir.Model) -> OnnxBackend:

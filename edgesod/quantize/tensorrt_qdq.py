@@ -9,7 +9,7 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
-from edgesod.graph import Builder, activations, only_consumer, operand, shape, tidy
+from edgesod.graph import Builder, activations, only_consumer, operand, shape, tidy, typed
 from edgesod.quantize.regions import layers
 from edgesod.quantize.scales import Calibration, round_layer
 
@@ -31,22 +31,23 @@ def quantized_inputs(graph: ir.Graph, in_float: Collection[str] = ()) -> list[tu
     return inputs
 
 
-def insert_tensorrt_qdq(model: ir.Model, calibration: Calibration, in_float: Collection[str] = ()) -> ir.Model:
-    """A copy of `model` with every layer in INT8 but those named in `in_float`."""
-    model = model.clone()
+def insert_tensorrt_qdq(model: ir.Model, calibration: Calibration, in_float: Collection[str] = ()) -> None:
+    """Put every layer in INT8 but those named in `in_float`."""
     op = Builder(model.graph)
     restored: dict[ir.Value, ir.Value] = {}
     for node, index in quantized_inputs(model.graph, in_float):
         if node.op_type != "Add":
             layer = round_layer(node, calibration, LEVELS, MIN_SCALE, np.float16)
             zeros = np.zeros(len(layer.scales), np.int8)
-            node.replace_input_with(1, op("DequantizeLinear", layer.kernel, layer.scales, zeros, axis=layer.axis))
+            kernel = op("DequantizeLinear", layer.kernel, layer.scales, zeros, axis=layer.axis)
+            node.replace_input_with(1, typed(kernel, layer.kernel.shape))
             if layer.bias is not None:
                 node.resize_inputs(3)
                 node.replace_input_with(2, op.value(layer.bias))
         if (value := operand(node, index)) not in restored:
             low, high = calibration.range(value, symmetric=True)
             scale = np.float32(np.float16(np.clip(max(-low, high) / LEVELS, MIN_SCALE, np.finfo(np.float16).max)))
-            restored[value] = op("DequantizeLinear", op("QuantizeLinear", value, scale, np.int8(0)), scale, np.int8(0))
+            integers = op("QuantizeLinear", value, scale, np.int8(0))
+            restored[value] = typed(op("DequantizeLinear", integers, scale, np.int8(0)), shape(value))
         node.replace_input_with(index, restored[value])
-    return tidy(model)
+    tidy(model)

@@ -48,23 +48,26 @@ def _int8_facts(model: ir.Model, in_float: Collection[str]) -> dict[str, Any]:
 
 
 def lower(
-    model: ir.Model, target: str, precision: str, calibration: Calibration, in_float: Collection[str] = ()
+    source: ir.Model, target: str, precision: str, calibration: Calibration, in_float: Collection[str] = ()
 ) -> Lowered:
     """`in_float` names the layers that an INT8 graph leaves in float. FP32 reads nothing from `calibration`."""
+    model, facts = source.clone(), {}
     if target == "cpu":
-        facts = _int8_facts(model, in_float) if precision == "int8" else {}
-        pool_on_cpu(model := model.clone())
+        pool_on_cpu(model)
         if precision == "int8":
-            model = insert_cpu_qdq(model, calibration, in_float)
+            facts = _int8_facts(source, in_float)
+            insert_cpu_qdq(model, calibration, in_float)
         elif precision == "fp16":
-            model = store_weights_in_fp16(model)
-        return Lowered(target, {CPU_GRAPH: expand_special(model, target)}, facts)
-    facts = {}
+            store_weights_in_fp16(model)
+        expand_special(model, target)
+        return Lowered(target, {CPU_GRAPH: model}, facts)
     if precision != "fp32":
         facts["fp32_nodes"] = wide = fp32_nodes(model.graph, calibration)
         if precision == "int8":
             in_float = {*in_float, *wide}
-            facts |= _int8_facts(model, in_float)
-            model = insert_tensorrt_qdq(model, calibration, in_float)
-        model = convert_to_fp16(model, wide)
-    return Lowered(target, {NATIVE_GRAPH: expand_special(model, target), PLUGIN_GRAPH: mark_plugins(model)}, facts)
+            facts |= _int8_facts(source, in_float)
+            insert_tensorrt_qdq(model, calibration, in_float)
+        convert_to_fp16(model, wide)
+    mark_plugins(plugins := model.clone())
+    expand_special(model, target)
+    return Lowered(target, {NATIVE_GRAPH: model, PLUGIN_GRAPH: plugins}, facts)
