@@ -18,6 +18,7 @@ _RULES = (
     rules.no_op_cast_rule,
     rules.no_op_expand_rule,
     rules.no_op_transpose_rule,
+    rules.remove_optional_bias_from_conv_rule,
     rules.reshape_reshape_rule,
     rules.transpose_transpose_rule,
     rules.unsqueeze_unsqueeze_rule,

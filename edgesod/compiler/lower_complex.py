@@ -72,6 +72,10 @@ _RULES: dict[Any, Callable[..., Tensor]] = {
 }
 
 
+def _is_real(x: object) -> bool:
+    return isinstance(x, int | float) or (isinstance(x, Tensor) and not x.is_complex())
+
+
 class _OnPairs(WrapComplexMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _RULES:
@@ -80,10 +84,10 @@ class _OnPairs(WrapComplexMode):
             return _Promoted(args[0], torch.zeros_like(args[0]))
         if func is aten.abs.default and isinstance(z := args[0], ComplexTensor):
             return (z.re * z.re + z.im * z.im).sqrt()
-        if func is aten.mul.Tensor and all(isinstance(factor, Tensor) for factor in args):
-            x, z = sorted(args, key=Tensor.is_complex)
-            if isinstance(z, ComplexTensor) and not x.is_complex():
-                return ComplexTensor(z.re * x, z.im * x)
+        if func is aten.mul.Tensor and isinstance(args[1], ComplexTensor) and _is_real(args[0]):
+            args = args[::-1]
+        if func in (aten.mul.Tensor, aten.div.Tensor) and isinstance(z := args[0], ComplexTensor) and _is_real(args[1]):
+            return ComplexTensor(func(z.re, args[1]), func(z.im, args[1]))
         return super().__torch_dispatch__(func, types, args, kwargs)
 
 
@@ -109,6 +113,8 @@ def _retrace(node: fx.Node, pairs: dict[fx.Node, list[fx.Node]]) -> list[fx.Node
 
     examples = [torch.empty(source.meta["val"].shape, dtype=source.meta["val"].dtype) for source in sources]
     trace = make_fx(run, tracing_mode="fake")(*examples).graph
+    if trace.find_nodes(op="get_attr"):
+        raise NotImplementedError("it needs a complex constant")
     trace.eliminate_dead_code()
     copies = dict(zip(trace.find_nodes(op="placeholder"), sources, strict=True))
     with node.graph.inserting_before(node):

@@ -35,6 +35,7 @@ def lower_dynamic_conv(model: ir.Model) -> None:
         y = op(dynamic_conv.OP_TYPE, x, kernels, domain=DOMAIN, dilations=dilations)
         typed(y, shape(x))
         if len(node.inputs) > 2 and node.inputs[2] is not None:
+            y.name = f"{node.outputs[0].name}.unbiased"  # calibration records need a lasting name
             y = op("Add", y, op("Reshape", node.inputs[2], ints(1, planes, 1, 1)))
         op.replace(node.outputs[0], y)
         model.opset_imports[DOMAIN] = 1

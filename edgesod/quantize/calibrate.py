@@ -23,7 +23,8 @@ def calibrate(model: ir.Model, batches: Iterable[Floats]) -> dict[str, Statistic
     counted = {name(value) for value in quantized_values(graph)}
     counted |= {name(operand(node, index)) for node, index in quantized_inputs(graph)}
     averaged = {name(operand(node, 0)) for node in layers(graph).values() if node.op_type == "Conv"}
-    computed = {name(value) for node in graph if node.op_type not in MOVES for value in node.outputs if is_float(value)}
+    results = [value for node in graph if node.op_type not in MOVES for value in node.outputs if is_float(value)]
+    computed = {name(value) for value in results if value.uses() or value.is_graph_output()}
     whole, bounded = sorted(counted - {INPUT}), sorted(computed - counted)
 
     expand_special(probe := model.clone(), "cpu")

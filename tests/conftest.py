@@ -1,0 +1,46 @@
+import os
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from helpers import write_scenes
+
+import edgesod
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    if not (folder := os.environ.get("EDGESOD_TEST_DATA")):
+        pytest.skip("EDGESOD_TEST_DATA does not name a folder with EORSSD/ and published-maps/")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def tiny_registered():
+    with pytest.MonkeyPatch.context() as patch:
+        tiny.register(patch.setattr, patch.setitem)
+        yield
+
+
+@pytest.fixture(scope="session")
+def dataset(tmp_path_factory):
+    root = tmp_path_factory.mktemp("data") / "harbours"
+    write_scenes(root / "train-images", root / "train-labels", range(100, 140))
+    write_scenes(root / "test-images", root / "test-labels", range(200, 232))
+    return root
+
+
+@pytest.fixture(scope="session")
+def tiny_weights(tiny_registered, dataset, tmp_path_factory):
+    return Path(edgesod.train("tiny", data=dataset, out=tmp_path_factory.mktemp("run"))["checkpoint"])
+
+
+@pytest.fixture(scope="session")
+def tiny_bundle(tiny_weights, dataset, tmp_path_factory):
+    return edgesod.export(weights=tiny_weights, data=dataset, out=tmp_path_factory.mktemp("bundle"), max_drop=0.05)

@@ -1,0 +1,124 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import cv2
+import numpy as np
+import onnx_ir as ir
+import torch
+from click.testing import CliRunner
+
+from edgesod.cli import main
+from edgesod.compiler.capture import capture
+from edgesod.compiler.simplify import simplify
+from edgesod.data.generated import Scene
+from edgesod.graph import constant, shape
+from edgesod.quantize.calibrate import calibrate
+from edgesod.quantize.scales import Calibration
+from edgesod.steps.targets import lower
+
+TESTS = Path(__file__).parent
+
+
+class Function(torch.nn.Module):
+    def __init__(self, function, **layers):
+        super().__init__()
+        self.function, self.layers = function, torch.nn.ModuleDict(layers)
+
+    def forward(self, x):
+        return self.function(x, **self.layers)
+
+
+def noise(*sides, seed=0):
+    return np.random.default_rng(seed).standard_normal(sides, np.float32)
+
+
+def compiled(module, x):
+    return simplify(capture(module.eval(), x.shape))
+
+
+def eager(module, x):
+    with torch.no_grad():
+        return module.eval()(torch.from_numpy(x)).numpy()
+
+
+def lowered(model, target, precision="fp32", batches=(), method="mse", in_float=()):
+    statistics = calibrate(model, batches) if precision != "fp32" else {}
+    return lower(model, target, precision, Calibration(statistics, method), in_float)
+
+
+def op_types(model):
+    return [node.op_type for node in model.graph]
+
+
+def assert_close(actual, expected, tolerance):
+    assert actual.shape == expected.shape
+    assert np.isfinite(actual).all()
+    assert np.abs(actual - expected).max() <= tolerance
+
+
+def cli(*arguments):
+    return CliRunner().invoke(main, [str(argument) for argument in arguments])
+
+
+def cli_json(*arguments):
+    result = cli(*arguments, "--json")
+    assert result.exit_code == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def refusal(*arguments):
+    """The one message of a command that must exit with 2."""
+    result = cli(*arguments)
+    assert result.exit_code == 2, result.output
+    assert not result.stdout
+    assert "Traceback" not in result.stderr
+    return result.stderr
+
+
+def write_scenes(images, masks, numbers, side=128):
+    for number in numbers:
+        rgb, mask = Scene(number).draw()
+        for folder, suffix, pixels in ((images, "jpg", rgb[..., ::-1]), (masks, "png", mask * np.uint8(255))):
+            if folder:
+                folder.mkdir(parents=True, exist_ok=True)
+                cv2.imwrite(str(folder / f"{number:04}.{suffix}"), cv2.resize(pixels, (side, side - 16)))
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def lint_tensorrt(model):
+    """The Q/DQ rules of TensorRT 10.3, some of which TensorRT-RTX does not enforce. Returns the INT8 layers."""
+    assert not model.functions
+    layers = []
+    for node in model.graph:
+        assert node.op_type not in ("DFT", "BatchNormalization")
+        if node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
+            continue
+        source, scale, zero = node.inputs[0], constant(node.inputs[1]), constant(node.inputs[2])
+        assert zero.dtype == np.int8
+        assert not zero.any()
+        assert np.isfinite(scale).all()
+        assert (scale >= np.finfo(scale.dtype).smallest_normal).all()
+        if constant(source) is None:
+            assert scale.ndim == 0
+            assert node.op_type == "DequantizeLinear" or source.dtype == node.inputs[1].dtype
+            after = {user.op_type for user in node.outputs[0].consumers()}
+            assert after <= ({"DequantizeLinear"} if node.op_type == "QuantizeLinear" else {"Conv", "MatMul", "Add"})
+            continue
+        ((layer, index),) = node.outputs[0].uses()
+        axis = {"Conv": 0, "MatMul": 1}[layer.op_type]
+        assert (index, source.dtype, node.attributes["axis"].value) == (1, ir.DataType.INT8, axis)
+        assert scale.shape == (shape(source)[axis],)
+        assert layer.inputs[0].producer().op_type == "DequantizeLinear"
+        assert all(constant(bias).dtype == scale.dtype for bias in layer.inputs[2:] if bias)
+        layers.append(layer)
+    return layers
+
+
+def build_in_tensorrt(graph):
+    """In a process of its own, since TensorRT-RTX aborts on some graphs."""
+    return subprocess.run([sys.executable, TESTS / "build_engine.py", graph], capture_output=True, text=True)

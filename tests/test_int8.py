@@ -1,0 +1,168 @@
+import tracemalloc
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+import torch
+from helpers import Function, assert_close, compiled, eager, lint_tensorrt, lowered, noise, op_types
+from torch import nn
+from torch.nn import functional as F
+
+from edgesod.graph import constant, serialise
+from edgesod.models.layers import conv_bn, resize
+from edgesod.quantize.calibrate import calibrate
+from edgesod.quantize.ranges import METHODS, choose_range
+from edgesod.quantize.regions import layers
+from edgesod.quantize.statistics import Statistics
+from edgesod.steps import options
+
+X = noise(2, 3, 32, 40)
+
+
+class Blocks(nn.Module):
+    """One of everything that has an integer form, a layer with a dead channel, and an FFT."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.body, self.depthwise = (
+            conv_bn(3, 16, 3),
+            conv_bn(16, 16, 3, None),
+            nn.Conv2d(16, 16, 3, 1, 1, groups=16),
+        )
+        self.linear, self.head = nn.Linear(32, 16), nn.Conv2d(16, 1, 1)
+        self.body[0].weight.data[3] = 0
+        self.body[1].bias.data[3] = 0.5
+
+    def forward(self, x):
+        x = self.stem(x)
+        x = F.relu(x + self.body(x))
+        coarse = self.depthwise(F.avg_pool2d(x, 2))
+        coarse = coarse * (coarse.mean((2, 3), keepdim=True) + coarse.amax((2, 3), keepdim=True)).sigmoid()
+        coarse = coarse * torch.fft.fft2(coarse.mean(1, keepdim=True), norm="ortho").real.sigmoid()
+        joined = torch.cat([x, resize(coarse, x.shape[2:])], 1)
+        return self.head(self.linear(joined.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)).neg()
+
+
+@pytest.fixture(scope="module")
+def blocks():
+    torch.manual_seed(0)
+    return (net := Blocks()), compiled(net, X)
+
+
+@pytest.mark.parametrize("target", options.TARGETS)
+def test_int8_stays_close_to_float(blocks, target):
+    net, model = blocks
+    expected = eager(net, X)
+    error = lowered(model, target, "int8", [X]).backend()(X) - expected
+    assert 0 < error.std() < 0.05 * expected.std()
+    assert abs(error.mean()) < 0.02 * expected.std()
+
+
+def test_the_jetson_graphs_obey_tensorrts_rules(blocks):
+    for graph in lowered(blocks[1], "jetson", "int8", [X]).graphs.values():
+        integer = lint_tensorrt(graph)
+        assert len(integer) == 5
+        assert [user.op_type for user in integer[0].outputs[0].consumers()] == ["Relu"]
+        (residual,) = integer[1].outputs[0].consumers()
+        assert sorted(value.producer().op_type for value in residual.inputs) == ["Conv", "DequantizeLinear"]
+        assert {layer.outputs[0].dtype.name for layer in integer} == {"FLOAT16"}
+    assert "FFT" in op_types(graph)  # the plugin graph took its scales from a run that had no plugin
+
+
+def test_the_lint_refuses_the_cpu_graph(blocks):
+    with pytest.raises(AssertionError):
+        lint_tensorrt(lowered(blocks[1], "cpu", "int8", [X]).judged)
+
+
+def test_onnx_runtime_fuses_the_cpu_graph(blocks, tmp_path):
+    model = lowered(blocks[1], "cpu", "int8", [X]).judged
+    onnx.checker.check_model(serialise(model), full_check=True)
+    settings = onnxruntime.SessionOptions()
+    settings.optimized_model_filepath, settings.log_severity_level = str(tmp_path / "fused.onnx"), 3
+    onnxruntime.InferenceSession(serialise(model), settings)
+    kinds = [node.op_type for node in onnx.load(tmp_path / "fused.onnx").graph.node]
+    assert not {"Conv", "FusedConv", "Resize", "AveragePool", "QLinearAveragePool", "ReduceMean"} & set(kinds)
+    assert kinds.count("QLinearConv") == 4 + 3  # the layers, then pooling, the channel mean and resizing
+    assert {"QLinearAdd", "QLinearMul", "QLinearConcat"} <= set(kinds)
+
+
+def test_dense_weights_cannot_saturate_a_cpu_without_vnni():
+    layer, x = nn.Conv2d(32, 16, 1, bias=False), np.ones((1, 32, 4, 4), np.float32)
+    nn.init.ones_(layer.weight)
+    result = lowered(compiled(layer, x), "cpu", "int8", [x])
+    assert max(constant(v).max() for v in result.judged.graph.initializers.values() if v.dtype.name == "INT8") == 64
+    assert_close(result.backend()(x), eager(layer, x), 0.2)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: resize(x, (10, 14)),
+        lambda x: resize(x, (10, 14), align_corners=True),
+        lambda x: resize(x, (15, 9)),
+        lambda x: F.avg_pool2d(x, 2),
+        lambda x: F.avg_pool2d(x, 3, 1, 1),
+        lambda x: x.mean(1, keepdim=True),
+        lambda x: x.amax(1, keepdim=True),
+    ],
+)
+def test_integer_forms_and_their_near_misses_are_right_to_a_step(function):
+    copy, x = nn.Conv2d(16, 16, 1, bias=False), noise(2, 16, 5, 7)
+    nn.init.dirac_(copy.weight)
+    net = Function(lambda x, copy: function(copy(x)), copy=copy)
+    assert_close(
+        lowered(compiled(net, x), "cpu", "int8", [x], "minmax").backend()(x), eager(net, x), 1.6 * np.ptp(x) / 255
+    )
+
+
+@pytest.mark.parametrize("target", options.TARGETS)
+def test_layers_kept_in_float_are_not_quantized(blocks, target):
+    net, model = blocks
+    names = list(layers(model.graph))
+    assert lowered(model, target, "int8", [X], in_float=names[:2]).facts["float_layers"] == names[:2]
+    result = lowered(model, target, "int8", [X], in_float=names)
+    assert "QuantizeLinear" not in op_types(result.judged)
+    assert_close(result.backend()(X), eager(net, X), 2e-3)
+
+
+@pytest.mark.parametrize("target", options.TARGETS)
+def test_an_object_on_a_thousandth_of_the_pixels_survives_the_default_method(target):
+    detector = nn.Sequential(nn.Conv2d(1, 16, 1, bias=False), nn.ReLU(), nn.Conv2d(16, 1, 1), nn.Sigmoid())
+    nn.init.ones_(detector[0].weight), nn.init.ones_(detector[2].weight), nn.init.constant_(detector[2].bias, -16 * 6)
+    x = noise(1, 1, 100, 100) * 0.2
+    x[0, 0, 50:52, 50:55] = 8
+    found = lowered(compiled(detector, x), target, "int8", [x], options.Options.method).backend()(x) > 0.5
+    assert np.array_equal(found, x == 8)
+
+
+def test_the_methods_clip_an_outlier_as_they_should():
+    assert tuple(METHODS) == options.METHODS
+    statistics = Statistics()
+    statistics.count(np.append(noise(999_999), np.float32(40)).reshape(1000, 1000))
+    highs = {method: choose_range(statistics, method, symmetric=True)[1] for method in METHODS}
+    assert highs["minmax"] == 40
+    assert highs["percentile"] == pytest.approx(4.26, rel=0.1)  # the normal distribution's 99.999th
+    assert 3 < highs["entropy"] < 10
+    assert highs["percentile"] < highs["mse"] < 20
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("value", [0, 2.5, -1])
+def test_a_constant_tensor_gets_a_range_that_holds_it(method, value):
+    statistics = Statistics()
+    statistics.count(np.full((4, 4), value, np.float32))
+    assert choose_range(statistics, method, symmetric=False) == pytest.approx((min(value, 0), max(value, 0)), rel=0.05)
+
+
+def test_calibration_streams(blocks):
+    def run(seeds):
+        tracemalloc.start()
+        statistics = calibrate(blocks[1], (noise(*X.shape, seed=seed) for seed in seeds))
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return {key: choose_range(one, "mse", False) for key, one in statistics.items()}, peak
+
+    (ranges, few), (shuffled, _), (_, many) = run(range(20)), run(range(19, -1, -1)), run(range(200))
+    assert ranges == shuffled
+    assert many < 1.2 * few

@@ -1,0 +1,100 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import cv2
+import numpy as np
+import pytest
+from helpers import cli, cli_json, contents, refusal, write_scenes
+
+import edgesod
+from edgesod.data.generated import Scene
+from edgesod.data.images import read_rgb
+
+HOST_ONLY = ["torch", "timm", "onnx", "onnx_ir", "onnxscript", "safetensors"]
+
+
+def run_without(modules, *arguments):
+    script = f"import sys; sys.modules.update(dict.fromkeys({modules})); from edgesod.cli import main; main()"
+    return subprocess.run([sys.executable, "-c", script, *map(str, arguments)], capture_output=True, text=True)
+
+
+def test_help_imports_nothing_heavy():
+    result = run_without([*HOST_ONLY, "numpy", "cv2", "onnxruntime", "tqdm"], "--help")
+    assert result.returncode == 0
+    assert "export" in result.stdout
+
+
+def test_a_moved_bundle_predicts_scores_and_times_without_pytorch(tiny_bundle, dataset, tmp_path):
+    moved = shutil.copytree(tiny_bundle, tmp_path / "on board")
+    commands = [
+        ["bench", moved, "--seconds", 0.05],
+        ["predict", moved, dataset / "test-images", "--out", tmp_path],
+        ["eval", moved, "--data", dataset],
+    ]
+    timed, predicted, scored = (json.loads(run_without(HOST_ONLY, *command, "--json").stdout) for command in commands)
+    assert 0 < timed["latency"]["network"]["p50_ms"] <= timed["latency"]["network"]["p99_ms"]
+    (saved,) = moved.glob("devices/*/bench.json")
+    assert json.loads(saved.read_text())["latency"] == timed["latency"]
+    assert predicted["written"] == scored["images"] == 32
+
+
+def test_the_saved_map_is_the_probability_at_the_images_own_size(tiny_bundle, dataset, tmp_path):
+    image = dataset / "test-images/0201.jpg"
+    edgesod.predict_files(tiny_bundle, image, tmp_path)
+    probability = edgesod.load(tiny_bundle).predict(read_rgb(image))
+    assert (probability.shape, probability.dtype) == ((112, 128), np.float32)
+    assert np.abs(cv2.imread(str(tmp_path / "0201.png"), cv2.IMREAD_UNCHANGED) - probability * 255).max() <= 0.501
+
+
+def test_results_belong_to_the_caller_and_views_are_accepted(tiny_bundle):
+    predictor, rgb = edgesod.load(tiny_bundle), Scene(0).read()[0][::6, ::6]
+    first = predictor.predict(rgb)
+    kept = first.copy()
+    predictor.predict(rgb[::-1, :, ::-1])
+    assert np.array_equal(first, kept)
+    assert np.array_equal(predictor.predict(rgb.copy()), kept)
+
+
+@pytest.mark.parametrize(
+    "rgb", [np.zeros((8, 8, 3)), np.zeros((8, 8), np.uint8), np.zeros((0, 8, 3), np.uint8), "a.jpg"]
+)
+def test_predict_names_the_array_it_wants(tiny_bundle, rgb):
+    with pytest.raises(edgesod.InputError, match="H×W×3 uint8"):
+        edgesod.load(tiny_bundle).predict(rgb)
+
+
+def test_one_bad_file_is_named_and_the_rest_is_done(tiny_bundle, tmp_path):
+    write_scenes(tmp_path, None, range(3))
+    (tmp_path / "0001.jpg").write_bytes(b"broken")
+    result = cli("predict", tiny_bundle.path, tmp_path, "--out", tmp_path / "maps")
+    assert result.exit_code == 3
+    assert "0001.jpg" in result.stderr
+    assert sorted(map(str, contents(tmp_path / "maps"))) == ["0000.png", "0002.png"]
+    assert "0001.jpg" in refusal("predict", tiny_bundle.path, tmp_path / "0001.jpg", "--out", tmp_path / "maps")
+
+
+def test_a_map_replaces_only_an_earlier_map(tiny_bundle, tmp_path):
+    write_scenes(images := tmp_path / "images", masks := tmp_path / "masks", range(2))
+    for _ in range(2):
+        assert cli_json("predict", tiny_bundle.path, images, "--out", maps := tmp_path / "maps")["written"] == 2
+    before = contents(tmp_path)
+    assert "would replace" in refusal("predict", tiny_bundle.path, images, "--out", masks)
+    assert "would replace" in refusal("predict", tiny_bundle.path, maps, "--out", maps)
+    assert "same stem" in refusal("predict", tiny_bundle.path, images, masks, "--out", maps)
+    assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "message"),
+    [
+        ("cpu.onnx", lambda content: content[:-1], "checksum"),
+        ("manifest.json", lambda content: content[:50], "damaged"),
+        ("manifest.json", lambda content: content.replace(b'"format_version": 1', b'"format_version": 9'), "Upgrade"),
+    ],
+)
+def test_a_damaged_bundle_is_refused(tiny_bundle, tmp_path, name, spoil, message):
+    path = shutil.copytree(tiny_bundle, tmp_path / "copy") / name
+    path.write_bytes(spoil(path.read_bytes()))
+    assert message in refusal("bench", path.parent)
