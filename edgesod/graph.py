@@ -18,8 +18,6 @@ DOMAIN = "edgesod"
 #: Operators that move or select values of their first input and compute no new ones.
 MOVES = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Slice", "Split", "Gather", "Expand", "Identity"}
 
-_serial = itertools.count()
-
 Operand = ir.Value | NDArray[Any] | np.generic | None
 
 
@@ -78,18 +76,21 @@ class Builder:
 
     def __init__(self, graph: ir.Graph) -> None:
         self.graph = graph
+        taken = [*graph.initializers, *(node.name for node in graph), *(v.name for node in graph for v in node.outputs)]
+        suffixes = [(label or "").rpartition("_")[2] for label in taken]
+        self._serial = itertools.count(1 + max((int(suffix) for suffix in suffixes if suffix.isdecimal()), default=0))
 
     def value(self, source: Operand) -> ir.Value | None:
         if source is None or isinstance(source, ir.Value):
             return source
-        label = f"constant_{next(_serial)}"
+        label = f"constant_{next(self._serial)}"
         tensor = ir.tensor(np.asarray(source, order="C"), name=label)
-        value = ir.Value(name=label, const_value=tensor, shape=tensor.shape, type=ir.TensorType(tensor.dtype))
+        value = typed(ir.Value(name=label, const_value=tensor), source.shape, tensor.dtype)
         self.graph.register_initializer(value)
         return value
 
     def __call__(self, op_type: str, *inputs: Operand, domain: str = "", **attributes: Any) -> ir.Value:
-        label = f"{op_type}_{next(_serial)}"
+        label = f"{op_type}_{next(self._serial)}"
         values = [self.value(source) for source in inputs]
         node = ir.node(op_type, values, attributes, domain=domain, outputs=[ir.Value(name=label)], name=label)
         self.graph.append(node)

@@ -62,7 +62,7 @@ def export(
     evidence = gather_evidence(network, digest, preprocessing, data, calibration, options)
 
     log.info(f"Capturing {network} at {preprocessing.height}x{preprocessing.width}.")
-    module, shape = Probability(net), (batch, 3, preprocessing.height, preprocessing.width)
+    module, shape = Probability(net), (batch, 3, *preprocessing.size)
     reference = Predictor(TorchBackend(module, shape), preprocessing)
     graph = simplify(capture(module, shape))
     record = evidence.record

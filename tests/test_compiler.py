@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from edgesod import InputError
 from edgesod.compiler.capture import Probability
-from edgesod.graph import MOVES, fingerprint, serialise
+from edgesod.graph import MOVES, fingerprint, serialise, weights
 from edgesod.models.layers import conv_bn, dynamic_conv
 
 FP32 = 1e-4  # rounding in sums of a few hundred terms of order one
@@ -119,6 +119,16 @@ def test_normalisation_folds_and_training_outputs_go():
     assert op_types(model) == ["Conv", "Relu", "Sigmoid"]
     assert model.graph[1].outputs[0].name == "layers.main.2/Relu_0"
     assert b"helpers.py" not in serialise(model)
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_channels_are_equalised_unless_the_map_has_another_reader(shared):
+    first, second = conv_bn(3, 4, 1), nn.Conv2d(4, 4, 3, padding=1, groups=4)
+    first[1].weight.data = torch.tensor([1, 8, -0.5, 2])
+    net = Function(lambda x, first, second: second(y := first(x)) + (y if shared else 1), first=first, second=second)
+    folded = weights(check(net, noise(1, 3, 5, 5)).graph[0])
+    gains = np.abs(folded / first[0].weight.detach().numpy())[:, 0, 0, 0]
+    assert gains == pytest.approx([1, 8, 0.5, 2] if shared else [8] * 4, rel=1e-4)
 
 
 def test_a_tiny_epsilon_survives():

@@ -60,7 +60,7 @@ def prints(show: Show) -> Callable[[Callable[..., Any]], Callable[..., None]]:
     return decorate
 
 
-class InputSize(click.ParamType):
+class InputSize(click.ParamType[tuple[int, int]]):
     name = "N|HxW"
 
     def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> tuple[int, int]:

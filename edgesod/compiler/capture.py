@@ -30,7 +30,7 @@ class Probability(nn.Module):
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """The exporter warns about its own internals, which a user can do nothing about."""
     logger = logging.getLogger("torch.onnx")
     level = logger.level
@@ -58,7 +58,7 @@ def _name_by_module(graph: ir.Graph) -> None:
 
 
 def capture(module: nn.Module, input_shape: Sequence[int]) -> ir.Model:
-    with _quiet(), torch.no_grad():
+    with quiet(), torch.no_grad():
         program = torch.export.export(module.eval(), (torch.zeros(*input_shape),))
         lower_complex(program)
         exported = torch.onnx.export(program, opset_version=OPSET, optimize=False, verbose=False)

@@ -107,7 +107,7 @@ def _retrace(node: fx.Node, pairs: dict[fx.Node, list[fx.Node]]) -> list[fx.Node
             return ComplexTensor(next(supply), next(supply)) if source in pairs else next(supply)
 
         args, kwargs = tree_unflatten([stand_in(x) if isinstance(x, fx.Node) else x for x in leaves], structure)
-        with _OnPairs():
+        with _OnPairs():  # type: ignore[no-untyped-call]
             result = _SHORTCUTS.get(node.target, node.target)(*args, **kwargs)  # type: ignore[operator]
         return [result.re, result.im] if isinstance(result, ComplexTensor) else [result]
 

@@ -34,6 +34,10 @@ class Preprocessing:
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
 
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.height, self.width
+
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Preprocessing":
         return cls(stored["height"], stored["width"], tuple(stored["mean"]), tuple(stored["std"]))

@@ -5,18 +5,17 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from edgesod.data.preprocess import Preprocessing
 from edgesod.models.checkpoint import Checkpoint
 from edgesod.models.factory import assemble
 from edgesod.models.registry import NETWORKS, Network
 
 
 def _describe(network: Network) -> dict[str, Any]:
-    shipped = Checkpoint.read(network.shipped_weights) if network.shipped_weights else None
+    shipped = Checkpoint.read(network.shipped_weights) if network.shipped_weights.exists() else None
     with torch.device("meta"), FlopCounterMode(display=False) as counter:
         net, default = assemble(network, None)
-        preprocessing: Preprocessing = shipped.preprocessing if shipped else default
-        net.eval()(torch.empty(1, 3, preprocessing.height, preprocessing.width))
+        preprocessing = shipped.preprocessing if shipped else default
+        net.eval()(torch.empty(1, 3, *preprocessing.size))
     return {
         "name": network.name,
         "size": network.size,

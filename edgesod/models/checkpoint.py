@@ -79,7 +79,7 @@ def find_weights(model: str | None, size: str | None, weights: PathLike | None) 
         network = find_network(model, size or "edge")
         if weights is None:
             return network, None
-        if network.shipped_weights is None:
+        if not network.shipped_weights.exists():
             raise InputError(
                 f"No weights ship for {network}. Pass --weights FILE, or --untrained (weights=None) to time it only."
             )

@@ -12,14 +12,18 @@ from edgesod.models.registry import Network
 InputSize = int | tuple[int, int] | None
 
 
+def sides(input_size: int | tuple[int, int]) -> tuple[int, int]:
+    return (input_size, input_size) if isinstance(input_size, int) else input_size
+
+
 def assemble(
     network: Network, checkpoint: Checkpoint | None, input_size: InputSize = None, pretrained_backbone: bool = False
 ) -> tuple[nn.Module, Preprocessing]:
     preprocessing = checkpoint.preprocessing if checkpoint else Preprocessing(network.input_size, network.input_size)
     if input_size is not None:
-        height, width = (input_size, input_size) if isinstance(input_size, int) else input_size
+        height, width = sides(input_size)
         preprocessing = replace(preprocessing, height=height, width=width)
-    net = network.build((preprocessing.height, preprocessing.width), pretrained_backbone and not checkpoint)
+    net = network.build(preprocessing.size, pretrained_backbone and not checkpoint)
     if checkpoint:
         checkpoint.load_into(net)
     return net, preprocessing

@@ -26,9 +26,9 @@ class Network:
         return f"{self.name} ({self.size})"
 
     @property
-    def shipped_weights(self) -> Path | None:
-        path = _PACKAGE / "models" / "weights" / f"{self.name}-{self.size}.safetensors"
-        return path if path.exists() else None
+    def shipped_weights(self) -> Path:
+        """Where the trained weights are, for a network that ships with some."""
+        return _PACKAGE / "models" / "weights" / f"{self.name}-{self.size}.safetensors"
 
     @property
     def shipped_record(self) -> Path:

@@ -33,7 +33,7 @@ class Record:
         own = self.preprocessing
         if weights is None or weights != self.weights:
             return "was made for other weights"
-        if (own.height, own.width) != (preprocessing.height, preprocessing.width):
+        if own.size != preprocessing.size:
             return f"was made for input size {own.height}x{own.width}, not {preprocessing.height}x{preprocessing.width}"
         return None if own == preprocessing else "was made for another normalisation"
 

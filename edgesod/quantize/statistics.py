@@ -39,6 +39,11 @@ class Statistics:
         counts = cv2.calcHist([upper_halves], [1], None, [BINS], [0, 1 << 16]).ravel().astype(np.float64)
         self.histogram = counts if self.histogram is None else self.histogram + counts
 
+    def average(self, maps: Floats, seen: int) -> None:
+        """Fold the `seen`th N×C×H×W batch into the channel means."""
+        before = 0.0 if self.means is None else self.means
+        self.means = before + (maps.mean((0, 2, 3)).astype(np.float64) - before) / seen
+
     def settle(self) -> None:
         """Round to the precision that a record stores, so that a record gives the same scales as its run did."""
         if self.histogram is not None:

@@ -1,7 +1,6 @@
 """Running a graph on ONNX Runtime's CPU provider."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Protocol
 
 import onnxruntime
@@ -19,10 +18,14 @@ class Backend(Protocol):
 
 
 def open_session(
-    graph: bytes | Path, threads: int | None = None, config: Mapping[str, str] | None = None
+    graph: bytes, threads: int | None = None, config: Mapping[str, str] | None = None, in_order: bool = False
 ) -> onnxruntime.InferenceSession:
+    """`in_order` runs the nodes as they are listed, and returns memory as soon as it is free."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
+    if in_order:
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
     if threads is not None:
         require_between("--threads", threads, 1, 1024)
         options.intra_op_num_threads = threads
@@ -33,9 +36,7 @@ def open_session(
 
 
 class OnnxBackend:
-    def __init__(
-        self, graph: bytes | Path, threads: int | None = None, config: Mapping[str, str] | None = None
-    ) -> None:
+    def __init__(self, graph: bytes, threads: int | None = None, config: Mapping[str, str] | None = None) -> None:
         self._session = open_session(graph, threads, config)
         (image,) = self._session.get_inputs()
         self._input = image.name

@@ -24,7 +24,7 @@ def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
 
 def input_batch(images: Sequence[Pixels], preprocessing: Preprocessing, size: int) -> Floats:
     """A full batch of `size`; too few images are repeated."""
-    batch = np.empty((size, 3, preprocessing.height, preprocessing.width), np.float32)
+    batch = np.empty((size, 3, *preprocessing.size), np.float32)
     for rgb, slot in zip(images, batch, strict=False):
         if not isinstance(rgb, np.ndarray) or rgb.dtype != np.uint8 or rgb.shape[2:] != (3,) or not rgb.size:
             found = f"{rgb.dtype} of shape {rgb.shape}" if isinstance(rgb, np.ndarray) else type(rgb).__name__

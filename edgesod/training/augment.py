@@ -46,4 +46,4 @@ class Augmentation:
         grey = np.mean(cv2.mean(image)[:3])
         levels = ((np.arange(256)[:, None, None] - grey) * contrast + grey) * gains
         lit = np.asarray(cv2.LUT(image, np.rint(levels.clip(0, 255)).astype(np.uint8)), np.uint8)
-        return preprocessing(lit), soft[None].astype(np.float32) / 255
+        return preprocessing(lit), (soft[None] / 255).astype(np.float32)

@@ -7,7 +7,7 @@ import math
 import platform
 import time
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -15,33 +15,22 @@ import numpy as np
 import torch
 from torch import nn
 
-from edgesod.data.datasets import Dataset, open_dataset
+from edgesod.data.datasets import open_dataset
 from edgesod.data.images import to_map
 from edgesod.data.preprocess import Preprocessing, resize
-from edgesod.errors import InputError, require_between
+from edgesod.errors import InputError
 from edgesod.evaluate.metrics import score_image, summarise
-from edgesod.files import PathLike, sha256, write_whole
+from edgesod.files import PathLike, write_whole
 from edgesod.models.checkpoint import Checkpoint, find_weights, weights_of
-from edgesod.models.factory import InputSize, assemble
+from edgesod.models.factory import InputSize, assemble, sides
 from edgesod.models.registry import find_network
 from edgesod.progress import log, track
 from edgesod.training.pairs import Pairs
-from edgesod.training.recipes import RECIPES, Recipe
+from edgesod.training.recipes import Recipe
+from edgesod.training.settings import Settings, check_unchanged, describe_images, new_settings
 from edgesod.training.state import read_state, restore_state, save_state
 
 BEST, STATE, LOG = "best.safetensors", "state.safetensors", "log.csv"
-
-
-@dataclass(frozen=True)
-class Settings:
-    """What must stay the same when a run is resumed."""
-
-    model: str
-    size: str
-    epochs: int
-    batch: int
-    seed: int
-    images: str
 
 
 def _keep_freed_memory() -> None:
@@ -113,11 +102,6 @@ def _write_log(path: Path, history: list[dict[str, Any]]) -> None:
     write_whole(path, text.getvalue().encode())
 
 
-def _fingerprint(dataset: Dataset) -> str:
-    names = [sample.image.stem for sample in (*dataset.validation, *dataset.train)]
-    return f"{len(names)} ({sha256(ascii(names).encode())[:8]})"
-
-
 def train(
     model: str | None = None,
     *,
@@ -144,40 +128,22 @@ def train(
     if not dataset.validation:
         raise InputError(f"Training needs at least two training images, and {data} has {len(dataset.train)}.")
 
-    given = {
-        "model": model,
-        "size": size,
-        "epochs": epochs,
-        "batch": batch,
-        "seed": seed,
-        "images": _fingerprint(dataset),
-    }
-    given = {name: value for name, value in given.items() if value is not None}
+    given = {"model": model, "size": size, "epochs": epochs, "batch": batch, "seed": seed}
+    given["images"] = describe_images(dataset)
     if stored:
-        settings, start = Settings(**stored["settings"]), None
-        preprocessing = Preprocessing.from_json(stored["preprocessing"])
-        began = asdict(settings) | {"input size": (preprocessing.height, preprocessing.width)}
-        if input_size is not None:
-            given["input size"] = (input_size, input_size) if isinstance(input_size, int) else input_size
-        for name, value in given.items():
-            if value != began[name]:
-                raise InputError(f"The run in {out} began with {name} {began[name]}, and cannot resume with {value}.")
-        network, input_size = find_network(settings.model, settings.size), began["input size"]
+        settings, preprocessing = Settings(**stored["settings"]), Preprocessing.from_json(stored["preprocessing"])
+        check_unchanged(out, settings, preprocessing.size, given | {"input size": input_size and sides(input_size)})
+        network = find_network(settings.model, settings.size)
+        net = network.build(preprocessing.size)
     else:
         network, start = find_weights(model, size, weights)
-        usual = RECIPES[network.name, network.size]
-        defaults = Settings(network.name, network.size, usual.epochs, usual.batch, 0, "")
-        settings = Settings(**asdict(defaults) | given)
-        require_between("--epochs", settings.epochs, 1, 100_000)
-        require_between("--batch", settings.batch, 1, 4096)
-        require_between("--seed", settings.seed, 0, 2**32)
-    recipe = replace(RECIPES[network.name, network.size], epochs=settings.epochs, batch=settings.batch)
+        settings = new_settings(network.name, network.size, given | {"fine_tuning": start is not None})
+        torch.manual_seed(settings.seed)
+        net, preprocessing = assemble(network, start, input_size, pretrained_backbone=True)
+    recipe = settings.recipe
     training, validation = Pairs(dataset.train), Pairs(dataset.validation)
 
     _keep_freed_memory()
-    torch.manual_seed(settings.seed)
-    net, fresh = assemble(network, start, input_size, pretrained_backbone=not stored)
-    preprocessing = preprocessing if stored else fresh
     net.to("cuda" if torch.cuda.is_available() else "cpu", memory_format=torch.channels_last)  # type: ignore[call-overload]
     optimizer = _optimizer(net, recipe)
     history: list[dict[str, Any]] = stored["history"] if stored else []
