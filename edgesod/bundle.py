@@ -21,6 +21,15 @@ CPU_GRAPH, PLUGIN_GRAPH, NATIVE_GRAPH = "cpu.onnx", "tensorrt.onnx", "tensorrt-n
 INPUT, OUTPUT = "image", "probability"
 
 
+def describe(model: str, size: str, options: Mapping[str, str]) -> str:
+    return f"{model} ({', '.join([size, *(f'{key}={value}' for key, value in options.items())])})"
+
+
+def title(manifest: Mapping[str, Any]) -> str:
+    size = manifest["size"] + ("" if manifest["trained"] else ", untrained")
+    return f"{describe(manifest['model'], size, manifest['options'])} in {manifest['precision'].upper()}"
+
+
 @dataclass(frozen=True)
 class Bundle:
     path: Path
@@ -30,8 +39,7 @@ class Bundle:
         return str(self.path)
 
     def __str__(self) -> str:
-        untrained = "" if self.manifest["trained"] else ", untrained"
-        return f"{self.manifest['model']} ({self.manifest['size']}{untrained}) in {self.manifest['precision'].upper()}"
+        return title(self.manifest)
 
     @property
     def verdict(self) -> str:
@@ -61,7 +69,8 @@ def open_bundle(folder: PathLike) -> Bundle:
     except ValueError as error:
         raise InputError(f"{path} is damaged ({error}). Copy or export the bundle again.") from error
     check_format(manifest, "bundle", FORMAT_VERSION, path)
-    if missing := {"model", "size", "trained", "precision", "preprocessing", "verdict", "files"} - manifest.keys():
+    needed = {"model", "size", "options", "trained", "precision", "preprocessing", "verdict", "files"}
+    if missing := needed - manifest.keys():
         raise InputError(f"{path} is damaged: it lacks {min(missing)!r}. Copy or export the bundle again.")
     return Bundle(path.parent, manifest)
 

@@ -1,6 +1,6 @@
 """Failures that are the caller's to fix. Anything else is a bug and keeps its traceback."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 
 class InputError(ValueError):
@@ -15,3 +15,8 @@ def require_known(kind: str, name: str, known: Collection[str]) -> None:
 def require_between(what: str, value: float, low: float, high: float) -> None:
     if not low <= value <= high:
         raise InputError(f"{what} must be between {low} and {high}, not {value}.")
+
+
+def some(names: Sequence[str]) -> str:
+    """The first few, for a message."""
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

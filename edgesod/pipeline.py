@@ -1,5 +1,6 @@
 """`edgesod export`: the steps from a checkpoint to a bundle, in order."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 
@@ -32,6 +33,7 @@ def export(
     precision: str = Options.precision,
     *,
     size: str | None = None,
+    options: Mapping[str, object] | None = None,
     weights: PathLike | None = None,
     untrained: bool = False,
     data: PathLike | None = None,
@@ -49,17 +51,18 @@ def export(
     Raises `InputError` for a mistake in the call, and `OverBudgetError` if the graphs fail their validation.
     Either way, an earlier bundle at `out` stays as it was.
     """
-    options = Options(precision, target, batch, max_drop, method, calibration_images)
+    settings = Options(precision, target, batch, max_drop, method, calibration_images)
     if untrained and weights is not None:
         raise InputError("Pass either --weights or --untrained, not both.")
-    network, checkpoint = find_weights(model, size, None if untrained else SHIPPED if weights is None else weights)
+    source = None if untrained else SHIPPED if weights is None else weights
+    network, checkpoint = find_weights(model, size, source, options)
     folder = Path("exports", f"{network.name}-{network.size}-{precision}") if out is None else Path(out)
     check_replaceable(folder)
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
         net, preprocessing = assemble(network, checkpoint, input_size)
     digest = checkpoint.digest if checkpoint else None
-    evidence = gather_evidence(network, digest, preprocessing, data, calibration, options)
+    evidence = gather_evidence(network, digest, preprocessing, data, calibration, settings)
 
     log.info(f"Capturing {network} at {preprocessing.height}x{preprocessing.width}.")
     module, shape = Probability(net), (batch, 3, *preprocessing.size)
@@ -68,15 +71,16 @@ def export(
     record = evidence.record
     if record is None and precision != "fp32":
         record = make_record(graph, reference, digest, evidence)
-    lowered = lower_targets(graph, reference, record, evidence, options)
+    lowered = lower_targets(graph, reference, record, evidence, settings)
     fp32 = serialise(lower(graph, "cpu", "fp32", Calibration({}, method)).judged)
-    findings = judge(reference, OnnxBackend(fp32), lowered, record, evidence, options)
+    findings = judge(reference, OnnxBackend(fp32), lowered, record, evidence, settings)
 
     files = {name: serialise(one) for result in lowered for name, one in result.graphs.items()}
     manifest = {
         "edgesod": __version__,
         "model": network.name,
         "size": network.size,
+        "options": dict(network.options),
         "trained": checkpoint is not None,
         "weights": checkpoint and {"digest": digest, **checkpoint.notes},
         "precision": precision,

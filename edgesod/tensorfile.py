@@ -21,6 +21,12 @@ def pack_arrays(kind: str, version: int, header: Mapping[str, Any], arrays: Mapp
     return save({name: np.asarray(array, order="C") for name, array in arrays.items()}, metadata)
 
 
+def is_safetensors(path: Path) -> bool:
+    """Such a file starts with the length of its JSON header."""
+    with path.open("rb") as file:
+        return file.read(9)[8:] == b"{"
+
+
 def read_arrays(path: Path, kind: str, version: int) -> tuple[dict[str, Any], Arrays]:
     if not path.is_file():
         raise InputError(f"There is no {kind} at {path}.")

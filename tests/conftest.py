@@ -22,6 +22,13 @@ def public_data():
 
 
 @pytest.fixture(scope="session")
+def reference():
+    if not (folder := os.environ.get("EDGESOD_TEST_REFERENCE")):
+        pytest.skip("EDGESOD_TEST_REFERENCE does not name a folder with the released networks' reference outputs")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
 def tiny_registered():
     with pytest.MonkeyPatch.context() as patch:
         tiny.register(patch.setattr, patch.setitem)

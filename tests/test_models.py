@@ -12,33 +12,63 @@ from edgesod.models.checkpoint import Checkpoint
 from edgesod.models.layers import dynamic_conv
 from edgesod.models.pcfnet import EDGE, PAPER
 from edgesod.models.phase_congruency import phase_congruency
-from edgesod.models.registry import NETWORKS
+from edgesod.models.registry import NETWORKS, find_network
 from edgesod.tensorfile import pack_arrays
-from edgesod.training.recipes import RECIPES
+from edgesod.training.recipes import make_recipe, usual_values
+from edgesod.training.trainer import batch_loss
 
 SHIPPED = NETWORKS[0].shipped_weights
+#: Millions of parameters, and the tolerance: wider for the two networks without released code.
+PUBLISHED = {
+    "pcfnet": (117.29, 0.03),
+    "udcnet": (72.20, 0.001),
+    "dpuformer": (44.20, 0.001),
+    "dafnet": (29.35, 0.001),
+    "gcrnet": (26.8, 0.03),
+}
+VARIANTS = [
+    find_network("udcnet", "paper", {"backbone": "pvtv2", "width": 32, "fpsa": "paper"}),
+    find_network("dafnet", "paper", {"backbone": "res2net50"}),
+]
 
 
 def test_sizes_meet_their_limits():
     listed = {(model["name"], model["size"]): model for model in cli_json("models")}
-    edge, paper = listed["pcfnet", "edge"], listed["pcfnet", "paper"]
-    assert paper["parameters"] == pytest.approx(117.29e6, rel=0.03)
-    assert paper["macs"] == pytest.approx(126.94e9, rel=0.05)
-    assert edge["parameters"] == sum(p.numel() for p in edgesod.create_model("pcfnet").parameters()) <= 4e6
-    assert 0 < edge["macs"] <= 2e9
+    assert len(listed) == 2 * len(PUBLISHED)
+    for name, (millions, tolerance) in PUBLISHED.items():
+        assert listed[name, "paper"]["parameters"] == pytest.approx(millions * 1e6, rel=tolerance)
+        assert listed[name, "paper"]["accuracy"] is None
+        assert 0 < listed[name, "edge"]["parameters"] <= 4e6
+        assert 0 < listed[name, "edge"]["macs"] <= 2e9
+    edge = listed["pcfnet", "edge"]
+    assert listed["pcfnet", "paper"]["macs"] == pytest.approx(126.94e9, rel=0.05)
+    assert edge["parameters"] == sum(p.numel() for p in edgesod.create_model("pcfnet").parameters())
     assert (edge["input_size"], edge["mean"]) == (224, [0.485, 0.456, 0.406])
     assert edge["accuracy"]["s_measure"] > 0.9
-    assert paper["accuracy"] is None
 
 
-@pytest.mark.parametrize("network", NETWORKS, ids=str)
+@pytest.mark.parametrize(("width", "millions"), [(64, 49.04), (96, 58.79), (160, 89.27), (256, 162.46)])
+def test_udcnets_other_widths_have_the_papers_sizes(width, millions):
+    with torch.device("meta"):
+        net = edgesod.create_model("udcnet", "paper", None, options={"width": width})
+    assert sum(p.numel() for p in net.parameters()) == pytest.approx(millions * 1e6, rel=1e-3)
+
+
+@pytest.mark.parametrize("network", [*NETWORKS, *VARIANTS], ids=str)
 def test_the_loss_reaches_every_parameter(network):
     size = (2 * network.multiple, 3 * network.multiple)
     net, images = network.build(size), torch.randn(2, 3, *size)
     mask = (torch.rand(2, 1, *size) > 0.8).float()
-    RECIPES[network.name, network.size].loss(net.train()(images), mask).backward()
+    mask[1] = 0
+    batch_loss(net.train()(images), mask, make_recipe(usual_values(network.name, network.size)), 0.5).backward()
     assert not [name for name, p in net.named_parameters() if p.grad is None or not p.grad.isfinite().all()]
     assert net.eval()(images).shape == mask.shape
+
+
+@pytest.mark.parametrize("network", [*NETWORKS, *VARIANTS], ids=str)
+def test_an_impossible_input_size_gets_the_nearest_valid_ones(network):
+    with pytest.raises(edgesod.InputError, match=f"nearest are 192 and {192 + network.multiple}"):
+        network.build((192, 200))
 
 
 @pytest.mark.parametrize("config", [EDGE.phase, PAPER.phase], ids=["edge", "paper"])
@@ -79,7 +109,7 @@ class Trap:
 
 def test_a_checkpoint_is_never_unpickled(tmp_path):
     (tmp_path / "a.pth").write_bytes(pickle.dumps(Trap(tmp_path / "ran")))
-    assert "not a safetensors file" in refusal("export", "--model", "pcfnet", "--weights", tmp_path / "a.pth")
+    assert "never run" in refusal("export", "--model", "pcfnet", "--weights", tmp_path / "a.pth")
     assert not (tmp_path / "ran").exists()
 
 
@@ -91,6 +121,9 @@ def changed(**tensors):
 @pytest.mark.parametrize(
     ("write", "message"),
     [
+        (lambda path: path.write_bytes(b""), "neither"),
+        (lambda path: torch.save([1, 2], path), "other than a state dict"),
+        (lambda path: torch.save({"a": torch.ones(1)}, path), "not of a released network"),
         (lambda path: None, "There is no checkpoint"),
         (lambda path: path.write_bytes(SHIPPED.read_bytes()[:-100]), "truncated"),
         (lambda path: path.write_bytes(NETWORKS[0].shipped_record.read_bytes()), "not an edgesod checkpoint"),
@@ -116,6 +149,10 @@ def test_wrong_weights_get_one_message(tmp_path, write, message):
         (["--model", "pcfnet", "--input-size", "256"], "input size 224x224, not 256x256"),
         (["--model", "pcfnet", "--max-drop", "nan"], "--max-drop"),
         (["--model", "pcfnet", "--batch", "0"], "--batch"),
+        (["--model", "udcnet", "--size", "paper", "--option", "backbone=vgg"], "Known: resnet50, pvtv2"),
+        (["--model", "udcnet", "--size", "paper", "--option", "depth=2"], "Known: backbone, width, fpsa"),
+        (["--model", "pcfnet", "--option", "width=64"], "takes no --option"),
+        (["--model", "pcfnet", "--option", "width"], "KEY=VALUE"),
         ([], "--model"),
     ],
 )

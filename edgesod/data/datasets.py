@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from edgesod.data.images import Mask, Pixels, list_images, read_mask, read_rgb
-from edgesod.errors import InputError
+from edgesod.errors import InputError, some
 from edgesod.files import PathLike, sha256
 
 IMAGE_WORDS = {"image", "images", "img", "imgs"}
@@ -69,8 +69,7 @@ def pair_by_stem(folder: Path, partners: Path, partner_kind: str) -> list[tuple[
     if not firsts:
         raise InputError(f"There are no images in {folder}.")
     if missing := [path.name for stem, path in firsts.items() if stem not in seconds]:
-        more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
-        raise InputError(f"{partners} has no {partner_kind} for {', '.join(missing[:5])}{more}.")
+        raise InputError(f"{partners} has no {partner_kind} for {some(missing)}.")
     return [(path, seconds[stem]) for stem, path in firsts.items()]
 
 

@@ -24,6 +24,7 @@ def _describe(network: Network) -> dict[str, Any]:
         "input_size": preprocessing.height,
         "mean": list(preprocessing.mean),
         "std": list(preprocessing.std),
+        "options": {key: list(values) for key, values in network.choices.items()},
         "trained": shipped is not None,
         "accuracy": shipped.notes["test"] if shipped else None,
     }

@@ -1,5 +1,6 @@
 """Putting a network, its weights and its preprocessing together."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from torch import nn
@@ -19,7 +20,7 @@ def sides(input_size: int | tuple[int, int]) -> tuple[int, int]:
 def assemble(
     network: Network, checkpoint: Checkpoint | None, input_size: InputSize = None, pretrained_backbone: bool = False
 ) -> tuple[nn.Module, Preprocessing]:
-    preprocessing = checkpoint.preprocessing if checkpoint else Preprocessing(network.input_size, network.input_size)
+    preprocessing = checkpoint.preprocessing if checkpoint else network.preprocessing
     if input_size is not None:
         height, width = sides(input_size)
         preprocessing = replace(preprocessing, height=height, width=width)
@@ -30,11 +31,16 @@ def assemble(
 
 
 def create_model(
-    name: str, size: str | None = None, weights: PathLike | None = SHIPPED, input_size: InputSize = None
+    name: str,
+    size: str | None = None,
+    weights: PathLike | None = SHIPPED,
+    input_size: InputSize = None,
+    options: Mapping[str, object] | None = None,
 ) -> nn.Module:
     """A network as a PyTorch module: normalised N×3×H×W in, and after `.eval()` N×1×H×W logits out.
 
     `weights` is a checkpoint's path, None for random weights, or by default the shipped ones. `size` defaults to
-    the checkpoint's, else to "edge". `input_size` is one side, or (height, width).
+    the checkpoint's, else to "edge". `input_size` is one side, or (height, width). `options` picks a
+    variant, such as {"backbone": "pvtv2"}.
     """
-    return assemble(*find_weights(name, size, weights), input_size)[0]
+    return assemble(*find_weights(name, size, weights, options), input_size)[0]

@@ -8,59 +8,23 @@ docs/networks.md lists what the paper leaves open, and how the edge size differs
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
-import timm
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from edgesod.models.layers import Activation, ChannelGate, conv, conv_bn, dynamic_conv, resize
+from edgesod.models.attention import bottleneck_mlp
+from edgesod.models.backbones import Backbone, Swin, mobilenet
+from edgesod.models.layers import Activation, conv, conv_bn, dynamic_conv, resize, spatial_max
+from edgesod.models.outputs import Supervised, head, supervised
 from edgesod.models.phase_congruency import PhaseConfig, PhaseEnhancement
 
 FUSION_BLOCKS = 5
 
 
-class Swin(nn.Module):
-    """Swin-B on the image at twice its size, so that the maps come at strides 2 to 16."""
-
-    channels = (128, 256, 512, 1024)
-
-    def __init__(self, input_size: tuple[int, int], pretrained: bool) -> None:
-        super().__init__()
-        self.body = timm.create_model(
-            "swin_base_patch4_window12_384.ms_in22k",
-            pretrained=pretrained,
-            features_only=True,
-            img_size=(2 * input_size[0], 2 * input_size[1]),
-            drop_path_rate=0.3,
-        )
-
-    def forward(self, x: Tensor) -> list[Tensor]:
-        return [t.permute(0, 3, 1, 2) for t in self.body(resize(x, [2 * side for side in x.shape[2:]]))]
-
-
-class MobileNet(nn.Module):
-    """MobileNetV4-small at strides 4 to 32: only convolutions, ReLUs and sums, which all have integer kernels."""
-
-    channels = (32, 64, 96, 128)
-
-    def __init__(self, input_size: tuple[int, int], pretrained: bool) -> None:
-        super().__init__()
-        body = timm.create_model("mobilenetv4_conv_small.e2400_r224_in1k", pretrained=pretrained)
-        self.stem = nn.Sequential(body.get_submodule("conv_stem"), body.get_submodule("bn1"))
-        self.stages = nn.ModuleList(body.get_submodule(f"blocks.{i}") for i in range(4))
-
-    def forward(self, x: Tensor) -> list[Tensor]:
-        maps = [self.stem(x)]
-        for stage in self.stages:
-            maps.append(stage(maps[-1]))
-        return maps[1:]
-
-
 @dataclass(frozen=True)
 class Config:
-    backbone: Callable[[tuple[int, int], bool], Swin | MobileNet]
+    backbone: Callable[[tuple[int, int], bool], Swin | Backbone]
     phase: PhaseConfig
     fusion_widths: tuple[int, int, int]
     fusion_activation: Activation
@@ -89,7 +53,7 @@ PAPER = Config(
     subpixel=False,
 )
 EDGE = Config(
-    backbone=MobileNet,
+    backbone=lambda input_size, pretrained: mobilenet(pretrained),
     phase=PhaseConfig(planes=8, stride=2, circular=True, floor=1e-2),
     fusion_widths=(32, 32, 32),
     fusion_activation=nn.ReLU,
@@ -102,10 +66,16 @@ EDGE = Config(
 )
 
 
-def _head(inputs: int, outputs: int, config: Config) -> nn.Module:
-    head = conv(inputs, outputs, 1 if config.separable else 3)
-    nn.init.constant_(head.get_parameter("bias"), -3.0)  # about one pixel in twenty is salient
-    return head
+class ChannelGate(nn.Module):
+    """x · (1 + σ(MLP(summary) + MLP(spatial max of x))), where `summary` (N×C) is the caller's pooling of x."""
+
+    def __init__(self, channels: int, reduction: int) -> None:
+        super().__init__()
+        self.mlp = bottleneck_mlp(channels, reduction)
+
+    def forward(self, x: Tensor, summary: Tensor) -> Tensor:
+        gate = torch.sigmoid(self.mlp(summary) + self.mlp(spatial_max(x)))
+        return x * (1 + gate)[:, :, None, None]
 
 
 class ResidualAttention(nn.Module):
@@ -169,7 +139,7 @@ class DecoderUnit(nn.Module):
         self.body = nn.Sequential(
             *(conv_bn(*sides, 3, separable=config.separable) for sides in ((sum(inputs), widths[0]), widths))
         )
-        self.head = _head(widths[1], subpixels, config)
+        self.head = head(widths[1], 1 if config.separable else 3, subpixels)
 
     def forward(self, maps: list[Tensor], logits: Tensor) -> tuple[Tensor, Tensor]:
         guide = torch.sigmoid(logits)
@@ -177,26 +147,19 @@ class DecoderUnit(nn.Module):
         return features, self.head(features)
 
 
-class Supervised(NamedTuple):
-    """What the loss needs: logits S0 (the prediction) to S5 at their own sizes, and the phase congruency map."""
-
-    logits: list[Tensor]
-    congruency: Tensor
-
-
 class PCFNet(nn.Module):
-    """Normalised N×3×H×W in; N×1×H×W logits out, or `Supervised` in training mode."""
+    """Normalised N×3×H×W in; N×1×H×W logits out, or in training mode S0 to S5 and the phase congruency."""
 
     def __init__(self, config: Config, input_size: tuple[int, int], pretrained: bool) -> None:
         super().__init__()
         self.config = config
         self.backbone = config.backbone(input_size, pretrained)
-        channels = self.backbone.channels
+        channels = self.backbone.channels[-4:]
         self.pce = PhaseEnhancement(channels[0], config.phase)
         self.drf = nn.ModuleList(
             DynamicFusion(channels[i] + channels[i + 1], width, config) for i, width in enumerate(config.fusion_widths)
         )
-        self.head = _head(channels[3], 1, config)
+        self.head = head(channels[3], 1 if config.separable else 3)
         skips = [*reversed(config.fusion_widths), channels[0]]
         deep = [channels[3], *(width for _, width in config.unit_widths)]
         self.units = nn.ModuleList(
@@ -205,7 +168,7 @@ class PCFNet(nn.Module):
         self.final = DecoderUnit([deep[4]], config.unit_widths[4], 4 if config.subpixel else 1, config)
 
     def forward(self, image: Tensor) -> Tensor | Supervised:
-        t1, *deeper = self.backbone(image)
+        t1, *deeper = self.backbone(image)[-4:]
         p1, congruency = self.pce(t1)
         fused = [drf(finer, t) for drf, finer, t in zip(self.drf, [p1, *deeper], deeper, strict=False)]
 
@@ -220,7 +183,12 @@ class PCFNet(nn.Module):
             finest = F.pixel_shuffle(self.final([features], logits[0])[1], 2)
         else:
             finest = self.final([grow(features, image)], grow(logits[0], image))[1]
-        return Supervised([finest, *logits], congruency) if self.training else grow(finest, image)
+        if not self.training:
+            return grow(finest, image)
+        maps = supervised(
+            image, [finest, *logits], light=self.config.separable, align_corners=self.config.align_corners
+        )
+        return maps._replace(congruency=congruency)
 
 
 def build(size: str, input_size: tuple[int, int], pretrained_backbone: bool) -> PCFNet:

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from edgesod.models.layers import resize
+from edgesod.models.layers import for_fft, resize
 
 ORIENTATIONS = 6
 WAVELENGTHS = (8, 12)
@@ -51,7 +51,7 @@ def filter_bank(height: int, width: int, stride: int) -> NDArray[np.float32]:
 def phase_congruency(z: Tensor, config: PhaseConfig) -> Tensor:
     """PC in 0..1 for each plane of `z`."""
     bank = torch.from_numpy(filter_bank(z.shape[2], z.shape[3], config.stride)).to(z.device)
-    response = torch.fft.ifft2(torch.fft.fft2(z.float().contiguous().unsqueeze(2)) * bank)
+    response = torch.fft.ifft2(torch.fft.fft2(for_fft(z).unsqueeze(2)) * bank)
     amplitude = response.abs()
     total = amplitude.sum(2)
     threshold = F.avg_pool2d(total, 3, stride=1, padding=1).unsqueeze(2) * (0.5 / ORIENTATIONS)

@@ -1,10 +1,13 @@
 """The known networks. Listing them needs no PyTorch; a network's module is imported when it is built."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from edgesod.bundle import describe
+from edgesod.data.preprocess import Preprocessing
 from edgesod.errors import InputError, require_known
 
 if TYPE_CHECKING:
@@ -18,12 +21,17 @@ _PACKAGE = Path(__file__).parents[1]
 class Network:
     name: str
     size: str
-    input_size: int
+    #: For training from scratch, and for the authors' checkpoints. Ours carry their own.
+    preprocessing: Preprocessing
     #: Each side of the input must be a multiple of this.
     multiple: int
+    #: The values that each option may take, the default first.
+    choices: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    #: The options that are not at their default.
+    options: Mapping[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.size})"
+        return describe(self.name, self.size, self.options)
 
     @property
     def shipped_weights(self) -> Path:
@@ -48,18 +56,41 @@ class Network:
     def build(self, input_size: tuple[int, int], pretrained_backbone: bool = False) -> "nn.Module":
         """A new network; with `pretrained_backbone`, timm downloads ImageNet weights for its backbone."""
         self.check_input_size(*input_size)
-        net: nn.Module = import_module(f"edgesod.models.{self.name}").build(self.size, input_size, pretrained_backbone)
-        return net
+        options = {key: values[0] for key, values in self.choices.items()} | dict(self.options)
+        return import_module(f"edgesod.models.{self.name}").build(self.size, input_size, pretrained_backbone, **options)
 
+
+_UDCNET_CHOICES = {
+    "backbone": ("resnet50", "pvtv2"),
+    "width": ("128", "32", "64", "96", "160", "192", "224", "256"),
+    "fpsa": ("released", "paper"),
+}
+_EORSSD_STATISTICS = (0.3412, 0.3798, 0.3583), (0.1148, 0.1042, 0.0990)
 
 NETWORKS = (
-    Network("pcfnet", "edge", input_size=224, multiple=32),
-    Network("pcfnet", "paper", input_size=224, multiple=16),
+    Network("pcfnet", "edge", Preprocessing(224, 224), 32),
+    Network("pcfnet", "paper", Preprocessing(224, 224), 16),
+    Network("udcnet", "edge", Preprocessing(256, 256), 32),
+    Network("udcnet", "paper", Preprocessing(352, 352), 32, _UDCNET_CHOICES),
+    Network("dpuformer", "edge", Preprocessing(256, 256), 32),
+    Network("dpuformer", "paper", Preprocessing(352, 352), 32),
+    Network("dafnet", "edge", Preprocessing(256, 256), 32),
+    Network("dafnet", "paper", Preprocessing(224, 224, *_EORSSD_STATISTICS), 16, {"backbone": ("vgg16", "res2net50")}),
+    Network("gcrnet", "edge", Preprocessing(256, 256), 32),
+    Network("gcrnet", "paper", Preprocessing(256, 256), 32),
 )
 
 
-def find_network(name: str, size: str) -> Network:
+def find_network(name: str, size: str, options: Mapping[str, object] | None = None) -> Network:
     require_known("model", name, dict.fromkeys(network.name for network in NETWORKS))
     sizes = {network.size: network for network in NETWORKS if network.name == name}
     require_known("size", size, sizes)
-    return sizes[size]
+    network, chosen = sizes[size], {key: str(value) for key, value in sorted((options or {}).items())}
+    if chosen and not network.choices:
+        raise InputError(f"{network} takes no --option. `edgesod models` lists the networks that do.")
+    for key, value in chosen.items():
+        require_known("option", key, network.choices)
+        require_known(key, value, network.choices[key])
+    # Res2Net halves the image once more than VGG does.
+    multiple = 32 if chosen.get("backbone") == "res2net50" else network.multiple
+    return replace(network, multiple=multiple, options={k: v for k, v in chosen.items() if v != network.choices[k][0]})

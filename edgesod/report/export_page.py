@@ -2,6 +2,7 @@
 
 import jinja2
 
+from edgesod.bundle import title
 from edgesod.evaluate.metrics import LABELS
 from edgesod.report import findings
 
@@ -14,4 +15,6 @@ def render_export(manifest: findings.Manifest) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return environment.get_template("export.html").render(m=manifest, words=findings, labels=LABELS)
+    return environment.get_template("export.html").render(
+        m=manifest, title=title(manifest), words=findings, labels=LABELS
+    )
