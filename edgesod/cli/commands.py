@@ -1,16 +1,18 @@
 """The commands and their options. `edgesod` imports its functions on first use, which keeps --help quick."""
 
+import sys
 from typing import Any
 
 import click
 
 import edgesod
 from edgesod.cli import text
-from edgesod.cli.plumbing import FAILED, OVER_BUDGET, Incomplete, InputSize, prints
+from edgesod.cli.plumbing import FAILED, OVER_BUDGET, Incomplete, InputSize, pairs_option, prints
 from edgesod.steps.options import METHODS, PRECISIONS, TARGETS, Options
 
 model_option = click.option("--model", metavar="NAME", help="A network from `edgesod models`.")
 size_option = click.option("--size", metavar="edge|paper", help="[default: the checkpoint's, else edge]")
+variant_option = pairs_option("--option", "options", "A variant from `edgesod models`, such as backbone=pvtv2.")
 input_size_option = click.option("--input-size", type=InputSize(), metavar="N|HxW", help="[default: the weights' own]")
 threads_option = click.option("--threads", type=int, help="[default: one per core]")
 
@@ -40,25 +42,34 @@ def models() -> Any:
 @main.command()
 @model_option
 @size_option
+@variant_option
 @click.option("--data", metavar="DIR", required=True, help="Images and masks.")
-@click.option("--out", metavar="DIR", required=True, help="Gets best.safetensors and log.csv.")
+@click.option("--out", metavar="DIR", required=True, help="Gets best.safetensors and the logs.")
 @click.option("--weights", metavar="FILE|shipped", help="Fine-tune these instead of an ImageNet backbone.")
-@click.option("--epochs", type=int, help="[default: the recipe's]")
-@click.option("--batch", type=int, help="[default: the recipe's]")
+@click.option("--backbone-weights", metavar="FILE", help="The authors' pretrained encoder, for a paper size.")
 @input_size_option
+@click.option("--recipe", metavar="FILE", help="A TOML file of changes to the network's recipe.")
+@pairs_option("--set", "overrides", "Change one key of the recipe, such as rate=1e-3.")
+@click.option("--epochs", type=int, help="[default: the recipe's]")
+@click.option("--batch", type=int, help="Images per step, over all processes.  [default: the recipe's]")
 @click.option("--seed", type=int, help="[default: 0]")
+@click.option("--workers", type=int, help="Processes that prepare images.  [default: up to 8 for a GPU, else 0]")
 @click.option("--resume", is_flag=True, help="Continue the run in --out.")
 @prints(text.training)
 def train(**arguments: Any) -> Any:
-    """Train or fine-tune a network."""
-    return edgesod.train(**arguments)
+    """Train or fine-tune a network. For several GPUs: torchrun --nproc-per-node N -m edgesod train ..."""
+    result = edgesod.train(**arguments)
+    if result["rank"]:  # the first process speaks for all
+        sys.exit(0)
+    return result
 
 
 @main.command()
 @model_option
 @click.option("--precision", type=choice(PRECISIONS), default=Options.precision)
 @size_option
-@click.option("--weights", metavar="FILE", help="A checkpoint.  [default: the shipped weights]")
+@variant_option
+@click.option("--weights", metavar="FILE", help="A checkpoint, ours or the authors'.  [default: the shipped weights]")
 @click.option("--untrained", is_flag=True, help="Use random weights, for timing only.")
 @click.option("--data", metavar="DIR", help="Imagery to calibrate and validate on; masks are optional.")
 @click.option("--calibration", metavar="FILE", help="Reuse an earlier bundle's calibration.safetensors.")
@@ -100,14 +111,15 @@ def predict(**arguments: Any) -> Any:
 @click.option("--maps", metavar="DIR", help="Saved maps to score, in place of a bundle.")
 @click.option("--masks", metavar="DIR", help="The masks for --maps.")
 @click.option("--curves", is_flag=True, help="Add precision, recall, F and E at each threshold.")
+@click.option("--groups", is_flag=True, help="Add tables by object size and count, and by attribute folder.")
 @threads_option
 @prints(text.metrics)
-def evaluate(maps: str | None, masks: str | None, curves: bool, **run: Any) -> Any:
+def evaluate(maps: str | None, masks: str | None, curves: bool, groups: bool, **run: Any) -> Any:
     """Score a bundle, or anyone's saved maps."""
     if run["bundle"] and run["data"] and not (maps or masks):
-        return edgesod.evaluate_bundle(curves=curves, **run)
+        return edgesod.evaluate_bundle(curves=curves, groups=groups, **run)
     if maps and masks and not any(run.values()):
-        return edgesod.evaluate_maps(maps, masks, curves)
+        return edgesod.evaluate_maps(maps, masks, curves, groups)
     raise click.UsageError("Pass either BUNDLE --data DIR, or --maps DIR --masks DIR.")
 
 

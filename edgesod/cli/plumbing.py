@@ -60,6 +60,17 @@ def prints(show: Show) -> Callable[[Callable[..., Any]], Callable[..., None]]:
     return decorate
 
 
+def pairs_option(flag: str, name: str, help_text: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """An option that may be repeated, and gives a dictionary."""
+
+    def parse(ctx: click.Context, param: click.Parameter, values: tuple[str, ...]) -> dict[str, str]:
+        if wrong := [value for value in values if "=" not in value]:
+            raise click.BadParameter(f"{wrong[0]!r} is not KEY=VALUE.")
+        return dict(value.split("=", 1) for value in values)
+
+    return click.option(flag, name, multiple=True, metavar="KEY=VALUE", callback=parse, help=help_text)
+
+
 class InputSize(click.ParamType[tuple[int, int]]):
     name = "N|HxW"
 

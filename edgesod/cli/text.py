@@ -19,7 +19,12 @@ def models(result: list[Result]) -> str:
         shipped = "S {s_measure:.4f}, MAE {mae:.4f} ({data}, recorded)".format(**scores) if scores else "none"
         cost = f"{model['parameters'] / 1e6:.2f} M", f"{model['macs'] / 1e9:.2f}"
         rows.append((model["name"], model["size"], *cost, model["input_size"], shipped))
-    return _table(rows)
+    options = [
+        f"{model['name']} ({model['size']}): --option {key}={'|'.join(values)}"
+        for model in result
+        for key, values in model["options"].items()
+    ]
+    return "\n".join([_table(rows), "", *options])
 
 
 def training(result: Result) -> str:
@@ -29,10 +34,10 @@ def training(result: Result) -> str:
 
 
 def export(manifest: Result) -> str:
-    from edgesod.bundle import REPORT
+    from edgesod.bundle import REPORT, title
     from edgesod.report import findings
 
-    lines = [f"{manifest['model']} ({manifest['size']}) in {manifest['precision'].upper()}"]
+    lines = [title(manifest)]
     for target, result in manifest["targets"].items():
         lines.append(f"\n{target}")
         for source in ("recorded", "measured"):
@@ -73,6 +78,9 @@ def metrics(result: Result) -> str:
         f"{result.get('model', 'Saved maps')} on {result['images']} images, {result['empty_masks']} with an empty mask"
     )
     parts = [title, _table([(label, f"{result[key]:.4f}") for key, label in LABELS.items()])]
+    for kind, groups in result.get("groups", {}).items():
+        cells = [(name, group["images"], *(f"{group[key]:.4f}" for key in LABELS)) for name, group in groups.items()]
+        parts.append("\n" + _table([(kind, "images", *LABELS.values()), *cells]))
     if curves := result.get("curves"):
         rows = [(k, *(f"{value:.4f}" for value in row)) for k, row in enumerate(zip(*curves.values(), strict=True))]
         parts.append("\n" + _table([("threshold", *curves), *rows]))

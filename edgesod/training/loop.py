@@ -1,36 +1,35 @@
 """`edgesod train`. Each epoch is seeded by its number, so a resumed run continues as the whole one would have."""
 
-import csv
 import ctypes
-import io
-import math
+import os
 import platform
 import time
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
-from edgesod.data.datasets import open_dataset
+from edgesod.data.datasets import Dataset, Sample, open_dataset
 from edgesod.data.images import to_map
 from edgesod.data.preprocess import Preprocessing, resize
-from edgesod.errors import InputError
+from edgesod.errors import InputError, require_between
 from edgesod.evaluate.metrics import score_image, summarise
-from edgesod.files import PathLike, write_whole
-from edgesod.models.checkpoint import Checkpoint, find_weights, weights_of
+from edgesod.files import PathLike
+from edgesod.models.checkpoint import find_weights
 from edgesod.models.factory import InputSize, assemble, sides
-from edgesod.models.registry import find_network
+from edgesod.models.released import load_backbone
 from edgesod.progress import log, track
-from edgesod.training.pairs import Pairs
-from edgesod.training.recipes import Recipe
-from edgesod.training.settings import Settings, check_unchanged, describe_images, new_settings
-from edgesod.training.state import read_state, restore_state, save_state
-
-BEST, STATE, LOG = "best.safetensors", "state.safetensors", "log.csv"
+from edgesod.runtime.predictor import chunks, input_batch
+from edgesod.training.folder import BEST, Row, RunFolder
+from edgesod.training.optimise import rate_share
+from edgesod.training.pairs import Batches, Pairs, read_labelled
+from edgesod.training.processes import join_group
+from edgesod.training.recipes import make_recipe, read_values, usual_values
+from edgesod.training.settings import Settings, describe_images
+from edgesod.training.state import restore_state
+from edgesod.training.trainer import Trainer
 
 
 def _keep_freed_memory() -> None:
@@ -40,66 +39,68 @@ def _keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(trim_or_mmap_threshold, 2**31 - 1)
 
 
-def _optimizer(net: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
-    groups: dict[tuple[float, float], list[nn.Parameter]] = {}
-    for name, parameter in net.named_parameters():
-        rate = recipe.backbone_rate if name.startswith("backbone.") else recipe.rate
-        groups.setdefault((rate, recipe.weight_decay if parameter.ndim > 1 else 0.0), []).append(parameter)
-    return torch.optim.AdamW(
-        [{"params": group, "peak": rate, "weight_decay": decay} for (rate, decay), group in groups.items()], fused=True
-    )
-
-
-def _place(arrays: Sequence[Any], net: nn.Module) -> torch.Tensor:
-    return torch.from_numpy(np.stack(arrays)).to(next(net.parameters()).device, memory_format=torch.channels_last)
-
-
-def _train_epoch(
-    net: nn.Module,
-    optimizer: torch.optim.Optimizer,
-    samples: Pairs,
-    preprocessing: Preprocessing,
-    recipe: Recipe,
-    epoch: int,
-    seed: int,
-) -> float:
-    rng = np.random.default_rng([seed, epoch])
-    torch.manual_seed(int(rng.integers(2**31)))
-    batches = np.array_split(rng.permutation(len(samples)), math.ceil(len(samples) / recipe.batch))
-    total = 0.0
-    net.train()
-    for step, batch in enumerate(track(batches, f"epoch {epoch + 1}/{recipe.epochs}")):
-        for group in optimizer.param_groups:
-            group["lr"] = group["peak"] * recipe.schedule(epoch + step / len(batches), recipe.epochs)
-        images, masks = zip(*(recipe.augmentation(*samples[i], preprocessing, rng) for i in batch), strict=True)
-        loss = recipe.loss(net(_place(images, net)), _place(masks, net))
-        if not loss.isfinite():
-            raise InputError(f"The loss became {loss.item()} in epoch {epoch + 1}. The last saved epoch is intact.")
-        optimizer.zero_grad()
-        loss.backward()
-        nn.utils.clip_grad_norm_(net.parameters(), 5.0, foreach=True)
-        optimizer.step()
-        total += loss.item()
-    return total / len(batches)
+def _train_epoch(trainer: Trainer, batches: Batches, epoch: int) -> Row:
+    recipe, rank = trainer.recipe, trainer.group.rank
+    torch.manual_seed(int(np.random.default_rng([recipe.seed, epoch, rank]).integers(2**31)))
+    trainer.net.train()
+    supply = batches.of_epoch(epoch)
+    total = waited = 0.0
+    began = idle_since = time.perf_counter()
+    for step, (images, masks) in enumerate(supply if rank else track(supply, f"epoch {epoch + 1}", len(batches))):
+        waited += time.perf_counter() - idle_since
+        total += trainer.step(images, masks, epoch + step / len(batches))
+        idle_since = time.perf_counter()
+    return {
+        "epoch": epoch + 1,
+        "loss": total / len(batches),
+        "rate": recipe.rate * rate_share(recipe, epoch),
+        "seconds": round(idle_since - began, 2),
+        "data_seconds": round(waited, 2),
+    }
 
 
 @torch.no_grad()
-def _validate(net: nn.Module, samples: Pairs, preprocessing: Preprocessing) -> dict[str, float]:
-    net.eval()
+def _validate(trainer: Trainer, samples: list[Sample], preprocessing: Preprocessing) -> Row:
+    trainer.net.eval()
     scores = []
-    for rgb, mask in map(samples.__getitem__, track(range(len(samples)), "validating")):
-        probability = net(_place([preprocessing(rgb)], net)).sigmoid()[0, 0].cpu().numpy()
-        scores.append(score_image(to_map(resize(probability, *mask.shape)), mask))
+    for chunk in chunks(track(samples, "validating"), 4):
+        images, masks = zip(*map(read_labelled, chunk), strict=True)
+        batch = torch.from_numpy(input_batch(images, preprocessing, len(images)))
+        logits = trainer.net(batch.to(trainer.group.device, memory_format=torch.channels_last))
+        for probability, mask in zip(logits.sigmoid().cpu().numpy(), masks, strict=True):
+            scores.append(score_image(to_map(resize(probability[0], *mask.shape)), mask))
     summary = summarise(scores)
     return {name: summary[name] for name in ("s_measure", "mae", "max_f")}
 
 
-def _write_log(path: Path, history: list[dict[str, Any]]) -> None:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list(history[0]))
-    writer.writeheader()
-    writer.writerows(history)
-    write_whole(path, text.getvalue().encode())
+def _run(
+    folder: RunFolder, settings: Settings, dataset: Dataset, trainer: Trainer, history: list[Row], workers: int
+) -> None:
+    """Train to the recipe's last epoch, adding to `history`."""
+    group, epochs = trainer.group, settings.recipe.epochs
+    batches = Batches(Pairs(dataset.train, settings.preprocessing, settings.recipe), group, workers)
+
+    def begin() -> None:
+        for sample in dataset.validation:
+            read_labelled(sample)
+        folder.begin(settings, history, trainer)
+        where = f"{group.size} × {group.device.type}" if group.size > 1 else group.device.type
+        log.info(
+            f"Training {settings.network} on {len(dataset.train)} images ({where}); "
+            f"{len(dataset.validation)} choose the best epoch."
+        )
+
+    def finish_epoch() -> Row:
+        row = trained | _validate(trainer, dataset.validation, settings.preprocessing)
+        folder.record(settings, [*history, row], trainer, dataset.name)
+        log.info(f"epoch {row['epoch']}/{epochs}: loss {row['loss']:.3f}, validation S {row['s_measure']:.4f}")
+        return row
+
+    _keep_freed_memory()
+    group.lead(begin)
+    for epoch in range(len(history), epochs):
+        trained = _train_epoch(trainer, batches, epoch)
+        history.append(group.lead(finish_epoch))
 
 
 def train(
@@ -108,64 +109,56 @@ def train(
     data: PathLike,
     out: PathLike,
     size: str | None = None,
+    options: Mapping[str, object] | None = None,
     weights: PathLike | None = None,
+    backbone_weights: PathLike | None = None,
+    input_size: InputSize = None,
+    recipe: PathLike | None = None,
+    overrides: Mapping[str, Any] | None = None,
     epochs: int | None = None,
     batch: int | None = None,
-    input_size: InputSize = None,
     seed: int | None = None,
+    workers: int | None = None,
     resume: bool = False,
 ) -> dict[str, Any]:
-    """Train from an ImageNet backbone, or fine-tune `weights` (a path, or "shipped"), on a GPU if there is one.
+    """Train from an ImageNet backbone, or fine-tune `weights` (a path, or "shipped"). docs/training.md has the rest.
 
-    `out` gets log.csv and best.safetensors, the epoch with the highest validation S-measure. With `resume`, the run
+    `out` gets the logs and best.safetensors, the epoch with the highest validation S-measure. With `resume`, the run
     in `out` continues under its own settings. Returns the best epoch's row of the log.
     """
-    out = Path(out)
+    named = {key: value for key, value in {"epochs": epochs, "batch": batch, "seed": seed}.items() if value is not None}
+    values = (read_values(recipe) if recipe else {}) | dict(overrides or {}) | named
+    require_between("--workers", workers or 0, 0, 256)
+    if weights is not None and backbone_weights is not None:
+        raise InputError("Pass either --weights or --backbone-weights, not both.")
     dataset = open_dataset(data)
-    stored, arrays = read_state(out / STATE) if resume and (out / STATE).exists() else (None, {})
-    if stored is None and any((out / name).exists() for name in (BEST, STATE, LOG)):
-        raise InputError(f"{out} already holds a run. Continue it with --resume, or choose another --out.")
     if not dataset.validation:
         raise InputError(f"Training needs at least two training images, and {data} has {len(dataset.train)}.")
+    images = describe_images(dataset)
 
-    given = {"model": model, "size": size, "epochs": epochs, "batch": batch, "seed": seed}
-    given["images"] = describe_images(dataset)
-    if stored:
-        settings, preprocessing = Settings(**stored["settings"]), Preprocessing.from_json(stored["preprocessing"])
-        check_unchanged(out, settings, preprocessing.size, given | {"input size": input_size and sides(input_size)})
-        network = find_network(settings.model, settings.size)
-        net = network.build(preprocessing.size)
-    else:
-        network, start = find_weights(model, size, weights)
-        settings = new_settings(network.name, network.size, given | {"fine_tuning": start is not None})
-        torch.manual_seed(settings.seed)
-        net, preprocessing = assemble(network, start, input_size, pretrained_backbone=True)
-    recipe = settings.recipe
-    training, validation = Pairs(dataset.train), Pairs(dataset.validation)
-
-    _keep_freed_memory()
-    net.to("cuda" if torch.cuda.is_available() else "cpu", memory_format=torch.channels_last)  # type: ignore[call-overload]
-    optimizer = _optimizer(net, recipe)
-    history: list[dict[str, Any]] = stored["history"] if stored else []
-    if stored:
-        restore_state(arrays, net, optimizer)
-
-    def save() -> None:
-        header = {"settings": asdict(settings), "preprocessing": asdict(preprocessing), "history": history}
-        save_state(out / STATE, header, net, optimizer)
-
-    log.info(f"Training {network} on {len(dataset.train)} images; {len(dataset.validation)} choose the best epoch.")
-    save()
-    for epoch in range(len(history), recipe.epochs):
-        began_at = time.perf_counter()
-        loss = _train_epoch(net, optimizer, training, preprocessing, recipe, epoch, settings.seed)
-        scores = _validate(net, validation, preprocessing)
-        row = {"epoch": epoch + 1, "loss": loss, **scores, "seconds": round(time.perf_counter() - began_at, 1)}
-        if all(row["s_measure"] > earlier["s_measure"] for earlier in history):
-            notes = {"data": dataset.name, "settings": asdict(settings), "validation": row}
-            Checkpoint(network, preprocessing, weights_of(net), notes).save(out / BEST)
-        history.append(row)
-        _write_log(out / LOG, history)
-        save()
-        log.info(f"epoch {epoch + 1}/{recipe.epochs}: loss {loss:.3f}, validation S {scores['s_measure']:.4f}")
-    return max(history, key=lambda row: row["s_measure"]) | {"model": str(network), "checkpoint": str(out / BEST)}
+    with join_group() as group, RunFolder(Path(out)) as folder:
+        if state := group.lead(lambda: folder.claim(resume)):
+            settings, history = Settings.from_json(state[0]["settings"]), state[0]["history"]
+            given = {"model": model, "size": size, "options": options, "input size": input_size and sides(input_size)}
+            settings.check_unchanged(folder.path, given | {"images": images}, values)
+            trainer = Trainer(settings.network.build(settings.preprocessing.size), settings.recipe, group)
+            restore_state(state, trainer)
+        else:
+            network, start = find_weights(model, size, weights, options)
+            chosen = make_recipe(usual_values(network.name, network.size, start is not None) | values)
+            torch.manual_seed(chosen.seed)
+            # The first process's weights go to the others, so only it downloads.
+            net, preprocessing = assemble(network, start, input_size, backbone_weights is None and group.rank == 0)
+            if backbone_weights is not None:
+                load_backbone(net, network, Path(backbone_weights))
+            settings, history, trainer = (
+                Settings(network, preprocessing, images, chosen),
+                [],
+                Trainer(net, chosen, group),
+            )
+        if workers is None:  # a CPU has no core to spare, and a GPU must not wait
+            cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+            workers = min(cores, 8) if group.device.type == "cuda" else 0
+        _run(folder, settings, dataset, trainer, history, workers)
+    best = max(history, key=lambda row: row["s_measure"])
+    return best | {"model": str(settings.network), "checkpoint": str(folder.path / BEST), "rank": group.rank}

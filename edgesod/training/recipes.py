@@ -1,59 +1,88 @@
-"""How each network and size is trained."""
+"""A recipe: every choice of a training run. Ours are in recipes.toml; a user's file and overrides go on top."""
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
-from torch import Tensor
+import msgspec
+from msgspec import Meta
 
-from edgesod.training.augment import Augmentation
-from edgesod.training.losses import pc_weight_loss
+from edgesod.errors import InputError, require_known
+from edgesod.files import PathLike
 
+#: The share of the recipe's learning rates that trained weights get.
+FINE_TUNING_RATE = 0.25
 
-def warm_then_fade(epoch: float, epochs: int) -> float:
-    """Up over the first 5% of the run, then down to zero along half a cosine."""
-    done = epoch / epochs
-    return min(0.04 + done / 0.05, 1) * (1 + math.cos(math.pi * done)) / 2
-
-
-def halve_every_20(epoch: float, epochs: int) -> float:
-    return 0.5 ** (epoch // 20)
+Share = Annotated[float, Meta(ge=0, le=1)]
+Amount = Annotated[float, Meta(ge=0, le=1000)]
+Count = Annotated[int, Meta(ge=1, le=100_000)]
+Factor = Annotated[float, Meta(ge=0, le=10)]
+Zoom = Annotated[float, Meta(ge=0.1, le=10)]
 
 
-@dataclass(frozen=True)
-class Recipe:
-    epochs: int
-    batch: int
-    backbone_rate: float
-    rate: float
-    weight_decay: float
-    #: The factor on both rates after a (fractional) number of epochs, out of a total.
-    schedule: Callable[[float, int], float]
-    loss: Callable[[Any, Tensor], Tensor]
-    augmentation: Augmentation
+class Recipe(msgspec.Struct, frozen=True, kw_only=True):
+    """docs/training.md explains each field."""
+
+    epochs: Count
+    batch: Annotated[int, Meta(ge=2, le=4096)]
+    chunk: Annotated[int, Meta(ge=2, le=4096)] = 4096
+    seed: Annotated[int, Meta(ge=0, le=2**32)] = 0
+    mixed_precision: Literal["auto", "bf16", "fp16", "off"] = "auto"
+
+    optimizer: Literal["adamw", "adam", "sgd"]
+    rate: Amount
+    backbone_rate: Amount
+    weight_decay: Amount = 0.0
+    schedule: Literal["cosine", "steps", "linear", "polynomial"]
+    decay: Share = 0.1
+    decay_epochs: Count = 30
+    clip_norm: Amount = 0.0
+    clip_value: Amount = 0.0
+
+    loss: Literal["bce_iou", "pc_weight", "pc_weight_plus_one", "structure", "class_balanced", "surrounding"]
+    iou_weight: Amount = 0.0
+    hard_share: Share = 0.0
+
+    turns: bool = True
+    rotate_share: Share = 0.0
+    rotate_degrees: Annotated[float, Meta(ge=0, le=180)] = 90.0
+    zoom: tuple[Zoom, Zoom] = (1.0, 1.0)
+    lighting: Share = 0.0
+    tone: tuple[Factor, Factor] = (1.0, 1.0)
+    saturation: tuple[Factor, Factor] = (1.0, 1.0)
+    sharpness: tuple[Factor, Factor] = (1.0, 1.0)
+    blur_share: Share = 0.0
+    label_noise: Share = 0.0
+
+    def __post_init__(self) -> None:
+        for key in ("zoom", "tone", "saturation", "sharpness"):
+            if (bounds := getattr(self, key))[0] > bounds[1]:
+                raise ValueError(f"{key} must give its lower bound first")
 
 
-RECIPES = {
-    ("pcfnet", "edge"): Recipe(
-        epochs=90,
-        batch=16,
-        backbone_rate=3e-4,
-        rate=3e-3,
-        weight_decay=0.05,
-        schedule=warm_then_fade,
-        loss=partial(pc_weight_loss, paper=False),
-        augmentation=Augmentation(rotate_share=0.4, zoom=(0.8, 1.4), lighting=0.12),
-    ),
-    ("pcfnet", "paper"): Recipe(
-        epochs=100,
-        batch=8,
-        backbone_rate=7e-5,
-        rate=7e-5,
-        weight_decay=0.0,
-        schedule=halve_every_20,
-        loss=partial(pc_weight_loss, paper=True),
-        augmentation=Augmentation(rotate_share=1.0, blur_share=0.5),
-    ),
-}
+TABLES: dict[str, dict[str, Any]] = msgspec.toml.decode(Path(__file__).with_suffix(".toml").read_bytes())
+
+
+def make_recipe(values: Mapping[str, Any]) -> Recipe:
+    """Values may be text, as they come from a command line; a pair is then written `low,high`."""
+    for key in values:
+        require_known("recipe key", key, Recipe.__struct_fields__)
+    pairs = {
+        key: v.strip("[] ").replace(" ", "").split(",") for key, v in values.items() if isinstance(v, str) and "," in v
+    }
+    try:
+        return msgspec.convert({**values, **pairs}, Recipe, strict=False)
+    except msgspec.ValidationError as error:
+        raise InputError(f"The recipe is wrong: {str(error).replace('`$.', '`')}.") from error
+
+
+def usual_values(model: str, size: str, fine_tuning: bool = False) -> dict[str, Any]:
+    values = {key: value for key, value in TABLES[size].items() if not isinstance(value, dict)} | TABLES[size][model]
+    return values | {key: values[key] * FINE_TUNING_RATE for key in ("rate", "backbone_rate") if fine_tuning}
+
+
+def read_values(path: PathLike) -> dict[str, Any]:
+    try:
+        return msgspec.toml.decode(Path(path).read_text("utf-8-sig"))
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is not a TOML file in UTF-8: {error}.") from error
