@@ -1,3 +1,4 @@
+import cv2
 import numpy as np
 import pytest
 from helpers import cli, cli_json, refusal
@@ -66,3 +67,25 @@ def test_eval_gives_curves_and_names_a_missing_map(dataset):
     assert max(scores["curves"]["f"]) == scores["max_f"]
     assert "4 with an empty mask" in cli("eval", "--maps", masks, "--masks", masks).stdout
     assert "no map for 0200.png" in refusal("eval", "--maps", dataset / "train-labels", "--masks", masks)
+
+
+def test_tables_by_size_count_and_attribute(tmp_path):
+    """Only `b` is predicted wrongly, so its rows alone have an error."""
+    for stem, squares, side in (("a", 0, 0), ("b", 1, 10), ("c", 2, 15), ("d", 6, 15), ("e", 1, 70)):
+        mask = np.zeros((100, 100), np.uint8)
+        for index in range(squares):
+            mask[:side, 16 * index : 16 * index + side] = 255
+        folders = {"testset/gt": mask, "maps": mask[::-1] if stem == "b" else mask}
+        for folder, pixels in (folders | ({"Challenge/SSO/gt": mask} if stem in "bc" else {})).items():
+            (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+            cv2.imwrite(str(tmp_path / folder / f"{stem}.png"), pixels)
+    call = ["eval", "--maps", tmp_path / "maps", "--masks", tmp_path / "testset/gt", "--groups"]
+    tables = cli_json(*call)["groups"]
+    assert {kind: {row: (one["images"], one["mae"]) for row, one in rows.items()} for kind, rows in tables.items()} == {
+        "size": {"empty": (1, 0), "up to 1%": (1, 0.02), "1-10%": (1, 0), "10-20%": (1, 0), "over 40%": (1, 0)},
+        "count": {"0": (1, 0), "1": (2, 0.01), "2": (1, 0), "5 or more": (1, 0)},
+        "attribute": {"SSO": (2, 0.01)},
+    }
+    assert "5 or more" in cli(*call).stdout
+    (tmp_path / "Challenge/SSO/gt/b.png").rename(tmp_path / "Challenge/SSO/gt/z.png")
+    assert "SSO has images that are not among those scored: z" in refusal(*call)
