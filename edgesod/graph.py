@@ -89,12 +89,17 @@ class Builder:
         self.graph.register_initializer(value)
         return value
 
-    def __call__(self, op_type: str, *inputs: Operand, domain: str = "", **attributes: Any) -> ir.Value:
-        label = f"{op_type}_{next(self._serial)}"
+    def node(
+        self, op_type: str, inputs: Sequence[Operand], attributes: dict[str, Any], domain: str = "", outputs: int = 1
+    ) -> ir.Node:
+        results = [ir.Value(name=f"{op_type}_{next(self._serial)}") for _ in range(outputs)]
         values = [self.value(source) for source in inputs]
-        node = ir.node(op_type, values, attributes, domain=domain, outputs=[ir.Value(name=label)], name=label)
+        node = ir.node(op_type, values, attributes, domain=domain, outputs=results, name=results[0].name)
         self.graph.append(node)
-        return node.outputs[0]
+        return node
+
+    def __call__(self, op_type: str, *inputs: Operand, domain: str = "", **attributes: Any) -> ir.Value:
+        return self.node(op_type, inputs, attributes, domain).outputs[0]
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         """Let the fresh value `new` take over the uses, name, shape and type of `old`."""

@@ -1,5 +1,5 @@
 """The special operators. Each module holds one schema, a NumPy `reference` and an `expand` into standard ONNX."""
 
-from edgesod.ops import dynamic_conv, fft
+from edgesod.ops import dynamic_conv, fft, spectral_filter
 
-SPECIAL = {fft.OP_TYPE: fft, dynamic_conv.OP_TYPE: dynamic_conv}
+SPECIAL = {module.OP_TYPE: module for module in (fft, spectral_filter, dynamic_conv)}

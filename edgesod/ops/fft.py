@@ -12,6 +12,7 @@ The expansion multiplies by each axis's DFT matrix. That is O(n) work per elemen
 products, which beat ONNX Runtime's DFT operator by far at the sizes of feature maps.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -62,13 +63,13 @@ def _product(
     return [real] if real_only else [real, op("Add", times(parts[0], sin), times(parts[1], cos))]
 
 
-def expand(node: ir.Node, op: Builder, target: str) -> list[ir.Value]:
-    rank, inverse, onesided, length = (
-        node.attributes[key].as_int() for key in ("rank", "inverse", "onesided", "length")
-    )
-    parts = [operand(node, index) for index in range(len(node.inputs))]
-    rows = _matrix(shape(parts[0])[-2], inverse) if rank == 2 else None
-    columns = _matrix(length, inverse) * node.attributes["scale"].as_float()
+def transform(
+    op: Builder, parts: list[ir.Value], sides: Sequence[int], inverse: int, onesided: int, scale: float
+) -> list[ir.Value]:
+    """The transform as standard ONNX. `sides` are the signal's last one or two."""
+    length = sides[-1]
+    rows = _matrix(sides[0], inverse) if len(sides) == 2 else None
+    columns = _matrix(length, inverse) * scale
     kept = length // 2 + 1 if onesided else length
     if inverse and onesided:
         # Each frequency stands for its mirror image too, except 0 and length / 2, which are their own.
@@ -77,3 +78,12 @@ def expand(node: ir.Node, op: Builder, target: str) -> list[ir.Value]:
         return _product(op, parts, columns[:kept] * mirrored[:, None], real_only=True)
     parts = _product(op, parts, columns[:, :kept])
     return parts if rows is None else _product(op, parts, rows, left=True)
+
+
+def expand(node: ir.Node, op: Builder, target: str) -> list[ir.Value]:
+    rank, inverse, onesided, length = (
+        node.attributes[key].as_int() for key in ("rank", "inverse", "onesided", "length")
+    )
+    parts = [operand(node, index) for index in range(len(node.inputs))]
+    sides = (*shape(parts[0])[-rank:-1], length)
+    return transform(op, parts, sides, inverse, onesided, node.attributes["scale"].as_float())

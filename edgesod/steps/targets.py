@@ -9,7 +9,7 @@ import onnx_ir as ir
 from edgesod.bundle import CPU_GRAPH, NATIVE_GRAPH, PLUGIN_GRAPH
 from edgesod.compiler.lower_special import expand_special, mark_plugins
 from edgesod.compiler.pool_on_cpu import pool_on_cpu
-from edgesod.graph import macs, serialise
+from edgesod.graph import DOMAIN, macs, serialise
 from edgesod.quantize.cpu_qdq import insert_cpu_qdq
 from edgesod.quantize.fp16 import convert_to_fp16, fp32_nodes, store_weights_in_fp16
 from edgesod.quantize.regions import layers
@@ -68,6 +68,7 @@ def lower(
             facts |= _int8_facts(source, in_float)
             insert_tensorrt_qdq(model, calibration, in_float)
         convert_to_fp16(model, wide)
+    special = any(node.domain == DOMAIN for node in model.graph)
     mark_plugins(plugins := model.clone())
     expand_special(model, target)
-    return Lowered(target, {NATIVE_GRAPH: model, PLUGIN_GRAPH: plugins}, facts)
+    return Lowered(target, {NATIVE_GRAPH: model, PLUGIN_GRAPH: plugins if special else model}, facts)
