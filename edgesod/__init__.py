@@ -9,10 +9,13 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 _HOMES = {
+    "DeviceError": "errors",
     "InputError": "errors",
     "OverBudgetError": "evaluate.drift",
-    "bench": "evaluate.timing",
+    "bench": "benchmark",
+    "build": "board.build",
     "create_model": "models.factory",
+    "doctor": "board.doctor",
     "evaluate_bundle": "evaluate.scoring",
     "evaluate_maps": "evaluate.scoring",
     "export": "pipeline",
@@ -24,11 +27,14 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
+    from edgesod.benchmark import bench as bench
+    from edgesod.board.build import build as build
+    from edgesod.board.doctor import doctor as doctor
+    from edgesod.errors import DeviceError as DeviceError
     from edgesod.errors import InputError as InputError
     from edgesod.evaluate.drift import OverBudgetError as OverBudgetError
     from edgesod.evaluate.scoring import evaluate_bundle as evaluate_bundle
     from edgesod.evaluate.scoring import evaluate_maps as evaluate_maps
-    from edgesod.evaluate.timing import bench as bench
     from edgesod.models.catalogue import list_models as list_models
     from edgesod.models.factory import create_model as create_model
     from edgesod.pipeline import export as export

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Mapping
@@ -17,6 +18,7 @@ from edgesod.files import PathLike, check_format, format_header, sha256, write_j
 FORMAT_VERSION = 1
 MANIFEST, REPORT, RECORD, DEVICES = "manifest.json", "report.html", "calibration.safetensors", "devices"
 CPU_GRAPH, PLUGIN_GRAPH, NATIVE_GRAPH = "cpu.onnx", "tensorrt.onnx", "tensorrt-native.onnx"
+REFERENCE = "reference.npz"
 #: The names of every graph's input and output.
 INPUT, OUTPUT = "image", "probability"
 
@@ -50,12 +52,20 @@ class Bundle:
     def preprocessing(self) -> Preprocessing:
         return Preprocessing.from_json(self.manifest["preprocessing"])
 
-    def read(self, name: str) -> bytes:
-        """One of the bundle's files, checked against the manifest."""
+    def device_folder(self, device: str) -> Path:
+        return self.path / DEVICES / re.sub(r"[^a-z0-9]+", "-", device.lower()).strip("-")
+
+    def require(self, name: str) -> dict[str, Any]:
+        """The manifest's entry for a file."""
         if name not in self.manifest["files"]:
             raise InputError(f"{self.path} has no {name}. Export it again without --target.")
+        return self.manifest["files"][name]
+
+    def read(self, name: str) -> bytes:
+        """One of the bundle's files, checked against the manifest."""
+        digest = self.require(name)["sha256"]
         path = self.path / name
-        if not path.is_file() or sha256(content := path.read_bytes()) != self.manifest["files"][name]["sha256"]:
+        if not path.is_file() or sha256(content := path.read_bytes()) != digest:
             raise InputError(f"{path} is missing or does not match its checksum. Copy or export the bundle again.")
         return content
 

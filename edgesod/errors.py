@@ -1,10 +1,14 @@
-"""Failures that are the caller's to fix. Anything else is a bug and keeps its traceback."""
+"""Failures that get one message. Anything else is a bug and keeps its traceback."""
 
 from collections.abc import Collection, Sequence
 
 
 class InputError(ValueError):
     """A mistake in a call or its input. The message says what was found and what to do."""
+
+
+class DeviceError(RuntimeError):
+    """The GPU, TensorRT or the plugins' build failed, through no mistake in the call."""
 
 
 def require_known(kind: str, name: str, known: Collection[str]) -> None:

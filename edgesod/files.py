@@ -47,3 +47,9 @@ def format_header(kind: str, version: int) -> dict[str, Any]:
 
 def sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
+
+
+def packaged(name: str) -> Path:
+    """Something that a checkout has beside the package, and a wheel inside it."""
+    package = Path(__file__).parent
+    return (package if (package / name).exists() else package.parent) / name

@@ -4,18 +4,18 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 
-import torch
-
 from edgesod import __version__
-from edgesod.bundle import RECORD, REPORT, Bundle, check_replaceable, write_bundle
+from edgesod.board.build import build, can_build
+from edgesod.bundle import RECORD, REFERENCE, REPORT, Bundle, check_replaceable, write_bundle
 from edgesod.compiler.capture import Probability, capture
 from edgesod.compiler.simplify import simplify
 from edgesod.errors import InputError
 from edgesod.evaluate.drift import OverBudgetError
+from edgesod.evaluate.reference import Reference
 from edgesod.files import PathLike, write_whole
 from edgesod.graph import serialise
 from edgesod.models.checkpoint import SHIPPED, find_weights
-from edgesod.models.factory import InputSize, assemble
+from edgesod.models.factory import InputSize, assemble_repeatably
 from edgesod.progress import log
 from edgesod.quantize.scales import Calibration
 from edgesod.report.export_page import render_export
@@ -49,7 +49,8 @@ def export(
     """Write a bundle to `out`, by default exports/<model>-<size>-<precision>. docs/export.md has the arguments.
 
     Raises `InputError` for a mistake in the call, and `OverBudgetError` if the graphs fail their validation.
-    Either way, an earlier bundle at `out` stays as it was.
+    Either way, an earlier bundle at `out` stays as it was. With TensorRT and a GPU at hand, the written bundle also
+    gets its engine, and `DeviceError` says that none was right.
     """
     settings = Options(precision, target, batch, max_drop, method, calibration_images)
     if untrained and weights is not None:
@@ -58,9 +59,7 @@ def export(
     network, checkpoint = find_weights(model, size, source, options)
     folder = Path("exports", f"{network.name}-{network.size}-{precision}") if out is None else Path(out)
     check_replaceable(folder)
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(0)
-        net, preprocessing = assemble(network, checkpoint, input_size)
+    net, preprocessing = assemble_repeatably(network, checkpoint, input_size)
     digest = checkpoint.digest if checkpoint else None
     evidence = gather_evidence(network, digest, preprocessing, data, calibration, settings)
 
@@ -96,4 +95,10 @@ def export(
     if manifest["verdict"] == "over":
         write_whole(path := folder.parent / f"{folder.name}-rejected.html", report)
         raise OverBudgetError(f"No bundle was written. The report is {path}.", manifest)
-    return write_bundle(folder, manifest, files | {REPORT: report} | ({RECORD: record.to_bytes()} if record else {}))
+    files |= {REPORT: report} | ({RECORD: record.to_bytes()} if record else {})
+    if jetson := next((one for one in lowered if one.target == "jetson"), None):
+        files[REFERENCE] = Reference.make(reference, Predictor(jetson.backend(), preprocessing)).to_bytes()
+    bundle = write_bundle(folder, manifest, files)
+    if jetson and can_build():
+        log.info("Kept the {ops} engine: {engine}".format(**build(bundle)))
+    return bundle

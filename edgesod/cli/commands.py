@@ -21,6 +21,11 @@ def choice(values: tuple[str, ...]) -> click.Choice[str]:
     return click.Choice(values, case_sensitive=False)
 
 
+backend_option = click.option(
+    "--backend", type=choice(("cpu", "tensorrt")), help="[default: tensorrt on a Jetson or with an engine, else cpu]"
+)
+
+
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110})
 @click.version_option(edgesod.__version__, prog_name="edgesod")
 def main() -> None:
@@ -95,6 +100,7 @@ def export(**arguments: Any) -> Any:
 @click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
 @click.option("--out", metavar="DIR", required=True, help="Gets <stem>.png for each image.")
 @threads_option
+@backend_option
 @prints(text.prediction)
 def predict(**arguments: Any) -> Any:
     """Write a probability map for each image or folder of images."""
@@ -113,6 +119,7 @@ def predict(**arguments: Any) -> Any:
 @click.option("--curves", is_flag=True, help="Add precision, recall, F and E at each threshold.")
 @click.option("--groups", is_flag=True, help="Add tables by object size and count, and by attribute folder.")
 @threads_option
+@backend_option
 @prints(text.metrics)
 def evaluate(maps: str | None, masks: str | None, curves: bool, groups: bool, **run: Any) -> Any:
     """Score a bundle, or anyone's saved maps."""
@@ -127,7 +134,26 @@ def evaluate(maps: str | None, masks: str | None, curves: bool, groups: bool, **
 @click.argument("bundle")
 @click.option("--seconds", default=3.0, help="How long to measure.")
 @threads_option
+@backend_option
+@click.option("--baseline", type=choice(("torch-tensorrt",)), help="Also time the same network there.")
+@click.option("--weights", metavar="FILE", help="The bundle's weights, for --baseline.  [default: the shipped ones]")
 @prints(text.bench)
 def bench(**arguments: Any) -> Any:
-    """Measure a bundle's latency and memory on this machine."""
+    """Measure a bundle's latency, memory and energy on this machine."""
     return edgesod.bench(**arguments)
+
+
+@main.command()
+@click.argument("bundle")
+@click.option("--ops", type=choice(("plugins", "native")), help="Try only this graph.  [default: both]")
+@prints(text.build)
+def build(**arguments: Any) -> Any:
+    """On the device: build the plugins and a TensorRT engine, and check its maps."""
+    return edgesod.build(**arguments)
+
+
+@main.command()
+@prints(text.doctor)
+def doctor() -> Any:
+    """Say what this machine can do, and how to fix what it cannot."""
+    return edgesod.doctor()

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import click
 
-from edgesod.errors import InputError
+from edgesod.errors import DeviceError, InputError
 
 OVER_BUDGET, BAD_INPUT, FAILED = 1, 2, 3
 
@@ -48,6 +48,8 @@ def prints(show: Show) -> Callable[[Callable[..., Any]], Callable[..., None]]:
                 _exit(outcome, outcome.code)
             except (InputError, OSError) as error:
                 _exit(f"Error: {error}", BAD_INPUT)
+            except DeviceError as error:
+                _exit(f"Error: {error}", FAILED)
             except KeyboardInterrupt:
                 _exit("Interrupted.", 130)
             except click.ClickException:

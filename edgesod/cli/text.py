@@ -65,18 +65,16 @@ def export(manifest: Result) -> str:
 
 
 def prediction(result: Result) -> str:
+    maps = f"{result['written']} map{'s' * (result['written'] != 1)}"
     skipped = f", and skipped {len(result['failed'])}" if result["failed"] else ""
-    return (
-        f"{result['model']}: wrote {result['written']} map{'s' * (result['written'] != 1)} to {result['out']}{skipped}."
-    )
+    return f"{result['model']} on {result['backend']}: wrote {maps} to {result['out']}{skipped}."
 
 
 def metrics(result: Result) -> str:
     from edgesod.evaluate.metrics import LABELS
 
-    title = (
-        f"{result.get('model', 'Saved maps')} on {result['images']} images, {result['empty_masks']} with an empty mask"
-    )
+    source = "{model} on {backend}".format(**result) if "model" in result else "Saved maps"
+    title = f"{source}: {result['images']} images, {result['empty_masks']} with an empty mask"
     parts = [title, _table([(label, f"{result[key]:.4f}") for key, label in LABELS.items()])]
     for kind, groups in result.get("groups", {}).items():
         cells = [(name, group["images"], *(f"{group[key]:.4f}" for key in LABELS)) for name, group in groups.items()]
@@ -90,12 +88,34 @@ def metrics(result: Result) -> str:
 def bench(result: Result) -> str:
     keys = ("p50_ms", "p90_ms", "p99_ms")
     rows = [(name, *(f"{time[key]:.2f}" for key in keys), time["runs"]) for name, time in result["latency"].items()]
-    return "\n".join(
-        [
-            f"{result['model']}, input {'x'.join(map(str, result['input_shape']))}",
-            "{backend} on {name}, {threads} threads".format(**result["device"]),
-            _table([("", "p50 ms", "p90 ms", "p99 ms", "runs"), *rows]),
-            f"{result['images_per_second']:.1f} images/s, {result['memory']['process_mb']:.0f} MB resident",
-            f"Saved: {result['saved']}",
-        ]
-    )
+    device, power, baseline = result["device"], result["power"], result["baseline"]
+    lines = [
+        f"{result['model']}, input {'x'.join(map(str, result['input_shape']))}",
+        "{backend} on {name}".format(**device) + (f", {device['threads']} threads" if "threads" in device else ""),
+        _table([("", "p50 ms", "p90 ms", "p99 ms", "runs"), *rows]),
+        f"{result['images_per_second']:.1f} images/s, {result['memory']['process_mb']:.0f} MB resident",
+    ]
+    if power:
+        units = {"watts": "{:.2f} W", "joules_per_image": "{:.4f} J per image", "temperature_c": "{:.1f} C at most"}
+        parts = [unit.format(power[key]) for key, unit in (units | {"mode": "power mode {}"}).items() if power[key]]
+        lines.append(", ".join(parts))
+    if baseline:
+        outcome = "failed with {failed}" if baseline["failed"] else "is {distance:.4f} from the float network's maps"
+        lines.append(("{name} in {precision} " + outcome).format(**baseline))
+    return "\n".join([*lines, f"Saved: {result['saved']}"])
+
+
+def build(result: Result) -> str:
+    lines = ["{model}, TensorRT {tensorrt} on {gpu}".format(**result)]
+    for ops, trial in result["trials"].items():
+        right = "{latency[p50_ms]:.2f} ms, distance {distance:.4f} within {tolerance:.4f}"
+        lines.append(f"  {ops}: " + ("REJECTED: {rejected}" if trial["rejected"] else right).format(**trial))
+    return "\n".join([*lines, "Kept the {ops} engine: {engine}".format(**result)])
+
+
+def doctor(result: Result) -> str:
+    rows = [
+        ("ok" if one["ok"] else "NO", one["name"], " -> ".join(filter(None, [one["found"] or "none", one["fix"]])))
+        for one in result["checks"]
+    ]
+    return "\n\n".join(map(_table, [rows, [("can" if can else "cannot", job) for job, can in result["can"].items()]]))

@@ -46,6 +46,7 @@ def evaluate_bundle(
     curves: bool = False,
     groups: bool = False,
     threads: int | None = None,
+    backend: str | None = None,
 ) -> dict[str, Any]:
     """Score the maps that `predict` would write: for the test split by default, or all of `data` if it has none."""
     from edgesod.bundle import open_bundle
@@ -53,7 +54,7 @@ def evaluate_bundle(
 
     samples = open_dataset(data).split(split)
     attributes = find_attributes([Path(data)]) if groups and split in (None, "test") else {}
-    predictor = load(bundle, threads)
+    predictor = load(bundle, threads, backend)
     scored = []
     for chunk in chunks(track(samples, "scoring"), predictor.batch):
         images, masks = zip(*(sample.read() for sample in chunk), strict=True)
@@ -61,4 +62,4 @@ def evaluate_bundle(
             if mask is None:
                 raise InputError(f"Scoring needs a mask for {sample.image}. Put them in images/ and masks/.")
             scored.append(_score(sample.image, to_map(probability), mask, groups))
-    return {"model": str(open_bundle(bundle)), **_report(scored, curves, attributes)}
+    return {"model": str(open_bundle(bundle)), "backend": predictor.runs_on, **_report(scored, curves, attributes)}

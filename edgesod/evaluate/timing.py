@@ -1,4 +1,4 @@
-"""Latency: a fair timer, and `edgesod bench`."""
+"""A fair timer, and the name of the CPU that it ran on."""
 
 import os
 import platform
@@ -11,12 +11,6 @@ from typing import Any
 import numpy as np
 import onnxruntime
 import psutil
-
-from edgesod.bundle import DEVICES, open_bundle
-from edgesod.data.generated import Scene
-from edgesod.errors import require_between
-from edgesod.files import PathLike, format_header, write_json
-from edgesod.runtime.predictor import input_batch, load
 
 ROUNDS = 4
 
@@ -50,31 +44,3 @@ def describe_device(threads: int | None = None) -> dict[str, Any]:
         "threads": threads or psutil.cpu_count(logical=False) or os.cpu_count(),
         "backend": f"ONNX Runtime {onnxruntime.__version__}",
     }
-
-
-def bench(bundle: PathLike, seconds: float = 3.0, threads: int | None = None) -> dict[str, Any]:
-    """Time one batch through the `network` alone, and through `predict` on 384×384 images.
-
-    The result is also saved in the bundle, as devices/<device>/bench.json.
-    """
-    require_between("--seconds", seconds, 0.01, 3600)
-    opened, process = open_bundle(bundle), psutil.Process()
-    before = process.memory_info().rss
-    predictor = load(bundle, threads)
-    images = [Scene(0).read()[0]] * predictor.batch
-    batch = input_batch(images, predictor.preprocessing, predictor.batch)
-    calls = {"network": lambda: predictor.backend(batch), "predict": lambda: predictor.predict_batch(images)}
-    latency = time_calls(calls, seconds / 2)
-    device, resident = describe_device(threads), process.memory_info().rss
-    result = {
-        **format_header("bench", 1),
-        "model": str(opened),
-        "device": device,
-        "input_shape": list(batch.shape),
-        "latency": latency,
-        "images_per_second": predictor.batch * 1000 / latency["predict"]["p50_ms"],
-        "memory": {"process_mb": resident / 1e6, "added_by_bundle_mb": (resident - before) / 1e6},
-    }
-    folder = re.sub(r"[^a-z0-9]+", "-", f"{device['name']} {device['threads']} threads".lower())
-    write_json(path := opened.path / DEVICES / folder / "bench.json", result)
-    return result | {"saved": str(path)}

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+import torch
 from torch import nn
 
 from edgesod.data.preprocess import Preprocessing
@@ -28,6 +29,15 @@ def assemble(
     if checkpoint:
         checkpoint.load_into(net)
     return net, preprocessing
+
+
+def assemble_repeatably(
+    network: Network, checkpoint: Checkpoint | None, input_size: InputSize
+) -> tuple[nn.Module, Preprocessing]:
+    """Without a checkpoint, the random weights are the same each time. The caller's generator is left as it was."""
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        return assemble(network, checkpoint, input_size)
 
 
 def create_model(

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 from edgesod.bundle import describe
 from edgesod.data.preprocess import Preprocessing
 from edgesod.errors import InputError, require_known
+from edgesod.files import packaged
 
 if TYPE_CHECKING:
     from torch import nn
 
 MAX_SIDE = 2048
-_PACKAGE = Path(__file__).parents[1]
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,11 @@ class Network:
     @property
     def shipped_weights(self) -> Path:
         """Where the trained weights are, for a network that ships with some."""
-        return _PACKAGE / "models" / "weights" / f"{self.name}-{self.size}.safetensors"
+        return Path(__file__).parent / "weights" / f"{self.name}-{self.size}.safetensors"
 
     @property
     def shipped_record(self) -> Path:
-        """The wheel carries calibration/ inside the package; a checkout has it beside the package."""
-        root = _PACKAGE if (_PACKAGE / "calibration").is_dir() else _PACKAGE.parent
-        return root / "calibration" / f"{self.name}-{self.size}.safetensors"
+        return packaged("calibration") / f"{self.name}-{self.size}.safetensors"
 
     def check_input_size(self, *sides: int) -> None:
         for side in sides:

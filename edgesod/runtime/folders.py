@@ -29,7 +29,11 @@ def _destinations(inputs: Iterable[PathLike], out: Path) -> dict[Path, Path]:
 
 
 def predict_files(
-    bundle: PathLike, inputs: PathLike | Iterable[PathLike], out: PathLike, threads: int | None = None
+    bundle: PathLike,
+    inputs: PathLike | Iterable[PathLike],
+    out: PathLike,
+    threads: int | None = None,
+    backend: str | None = None,
 ) -> dict[str, Any]:
     """Write `<stem>.png` into `out` for each file, and each image in each folder, of `inputs`.
 
@@ -38,7 +42,7 @@ def predict_files(
     destinations = _destinations(
         inputs if isinstance(inputs, Iterable) and not isinstance(inputs, str) else [inputs], Path(out)
     )
-    predictor = load(bundle, threads)
+    predictor = load(bundle, threads, backend)
     failed: list[str] = []
 
     def readable() -> Iterator[tuple[Path, Pixels]]:
@@ -54,4 +58,10 @@ def predict_files(
     if failed and len(failed) == len(destinations):
         raise InputError("\n".join(failed))
     written = len(destinations) - len(failed)
-    return {"model": str(open_bundle(bundle)), "out": str(out), "written": written, "failed": failed}
+    return {
+        "model": str(open_bundle(bundle)),
+        "backend": predictor.runs_on,
+        "out": str(out),
+        "written": written,
+        "failed": failed,
+    }

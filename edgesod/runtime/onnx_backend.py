@@ -17,6 +17,14 @@ class Backend(Protocol):
     def __call__(self, batch: Floats) -> Floats: ...
 
 
+def check_shape(backend: Backend, batch: Floats) -> None:
+    if batch.shape != backend.input_shape:
+        raise InputError(
+            f"This graph takes a batch of shape {backend.input_shape}, not {batch.shape}. "
+            "Export again with another --batch or --input-size."
+        )
+
+
 def open_session(
     graph: bytes, threads: int | None = None, config: Mapping[str, str] | None = None, in_order: bool = False
 ) -> onnxruntime.InferenceSession:
@@ -43,10 +51,6 @@ class OnnxBackend:
         self.input_shape = tuple(image.shape)
 
     def __call__(self, batch: Floats) -> Floats:
-        if batch.shape != self.input_shape:
-            raise InputError(
-                f"This graph takes a batch of shape {self.input_shape}, not {batch.shape}. "
-                "Export again with another --batch or --input-size."
-            )
+        check_shape(self, batch)
         probability: Floats = self._session.run(None, {self._input: batch})[0]
         return probability

@@ -12,6 +12,7 @@ from edgesod.data.preprocess import Preprocessing, resize
 from edgesod.errors import InputError
 from edgesod.files import PathLike
 from edgesod.progress import log
+from edgesod.runtime.engines import choose_backend, open_engine
 from edgesod.runtime.onnx_backend import Backend, OnnxBackend
 
 T = TypeVar("T")
@@ -36,8 +37,8 @@ def input_batch(images: Sequence[Pixels], preprocessing: Preprocessing, size: in
 
 
 class Predictor:
-    def __init__(self, backend: Backend, preprocessing: Preprocessing) -> None:
-        self.backend, self.preprocessing = backend, preprocessing
+    def __init__(self, backend: Backend, preprocessing: Preprocessing, runs_on: str = "cpu") -> None:
+        self.backend, self.preprocessing, self.runs_on = backend, preprocessing, runs_on
         self.batch = backend.input_shape[0]
 
     def predict(self, rgb: Pixels) -> Floats:
@@ -55,9 +56,14 @@ class Predictor:
         ]
 
 
-def load(bundle: PathLike, threads: int | None = None) -> Predictor:
-    """Open a bundle's CPU graph on ONNX Runtime, by default with a thread per core."""
+def load(bundle: PathLike, threads: int | None = None, backend: str | None = None) -> Predictor:
+    """Open a bundle on `backend`: "cpu", by default with a thread per core, or "tensorrt".
+
+    The default is TensorRT on a Jetson or where the bundle has an engine and TensorRT is installed, and else the CPU.
+    """
     opened = open_bundle(bundle)
     if not opened.manifest["trained"]:
         log.warning(f"{opened.path} has untrained weights. It is for timing, and its maps mean nothing.")
+    if choose_backend(opened, backend) == "tensorrt":
+        return Predictor(open_engine(opened), opened.preprocessing, "tensorrt")
     return Predictor(OnnxBackend(opened.read(CPU_GRAPH), threads), opened.preprocessing)

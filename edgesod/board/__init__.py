@@ -1,0 +1,1 @@
+"""On the device: building and checking engines, and finding what is missing."""
