@@ -17,8 +17,8 @@ import edgesod
 from edgesod.cli.plumbing import InputSize
 from edgesod.compiler.capture import Probability, quiet
 from edgesod.data.datasets import open_dataset
+from edgesod.evaluate.agreement import distances
 from edgesod.evaluate.timing import describe_device, time_calls
-from edgesod.quantize.search import distances
 from edgesod.runtime.onnx_backend import OnnxBackend
 from edgesod.runtime.predictor import Predictor, input_batch
 from edgesod.steps.judge import TorchBackend

@@ -7,6 +7,8 @@ import torch
 from helpers import write_scenes
 
 import edgesod
+from binding import Library
+from edgesod.runtime.plugins import KERNELS, find_nvcc, run_cmake
 
 
 @pytest.fixture(autouse=True)
@@ -26,6 +28,15 @@ def reference():
     if not (folder := os.environ.get("EDGESOD_TEST_REFERENCE")):
         pytest.skip("EDGESOD_TEST_REFERENCE does not name a folder with the released networks' reference outputs")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def kernel_library(tmp_path_factory):
+    """Built by nvcc for every board, with warnings as errors."""
+    if not find_nvcc():
+        pytest.skip("needs CMake and the CUDA compiler")
+    run_cmake(folder := tmp_path_factory.mktemp("kernels"), "EDGESOD_STRICT=ON")
+    return Library(folder / KERNELS)
 
 
 @pytest.fixture(scope="session")

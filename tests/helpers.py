@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import subprocess
 import sys
@@ -6,14 +7,17 @@ from pathlib import Path
 import cv2
 import numpy as np
 import onnx_ir as ir
+import pytest
 import torch
 from click.testing import CliRunner
 
+from binding import Operator
+from cases import Case
 from edgesod.cli import main
 from edgesod.compiler.capture import capture
 from edgesod.compiler.simplify import simplify
 from edgesod.data.generated import Scene
-from edgesod.graph import constant, shape
+from edgesod.graph import DOMAIN, constant, shape
 from edgesod.quantize.calibrate import calibrate
 from edgesod.quantize.scales import Calibration
 from edgesod.steps.targets import lower
@@ -119,6 +123,40 @@ def lint_tensorrt(model):
     return layers
 
 
-def build_in_tensorrt(graph):
+def in_tensorrt_rtx(script, *arguments):
     """In a process of its own, since TensorRT-RTX aborts on some graphs."""
-    return subprocess.run([sys.executable, TESTS / "build_engine.py", graph], capture_output=True, text=True)
+    if not importlib.util.find_spec("tensorrt_rtx"):
+        pytest.skip("needs the rtx extra, on x86-64 Linux")
+    done = subprocess.run([sys.executable, TESTS / script, *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def build_in_tensorrt(graph, *timing_cache):
+    assert in_tensorrt_rtx("build_engine.py", graph, *timing_cache) > 100_000
+
+
+def check_plugin_nodes(model, library, folder):
+    """The C interface takes each node, to the right shapes, and NVIDIA's parser hands its attributes to a creator."""
+    expected = []
+    for index, node in enumerate(node for node in model.graph if node.domain == DOMAIN):
+        attributes = {key: one.value for key, one in node.attributes.items() if not key.startswith("plugin_")}
+        op = Operator(library, Case(node.op_type, [shape(value) for value in node.inputs], attributes))
+        assert op.output_shapes == [shape(value) for value in node.outputs]
+        assert {value.dtype.name for value in (*node.inputs, *node.outputs)} in ({"FLOAT"}, {"FLOAT16"})
+        inputs, outputs = (
+            [ir.val(f"{side}{i}", v.dtype, v.shape) for i, v in enumerate(values)]
+            for side, values in (("x", node.inputs), ("y", node.outputs))
+        )
+        alone = ir.node(node.op_type, inputs, node.attributes, domain=DOMAIN, outputs=outputs)
+        graph = ir.Graph(inputs, outputs, nodes=[alone], opset_imports=dict(model.opset_imports), name="alone")
+        ir.save(ir.Model(graph, ir_version=model.ir_version), folder / f"{index:04}.onnx")
+        typed = {
+            key: np.array(value, "f4" if isinstance(value, float) else "i4", ndmin=1)
+            for key, value in attributes.items()
+        }
+        expected.append(
+            [node.op_type, {key: [array.dtype.name.upper(), array.tolist()] for key, array in typed.items()}]
+        )
+    assert not expected or in_tensorrt_rtx("parse_plugins.py", json.dumps(library.schemas()), folder) == expected
+    return [op_type for op_type, _ in expected]

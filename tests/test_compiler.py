@@ -131,6 +131,28 @@ def test_channels_are_equalised_unless_the_map_has_another_reader(shared):
     assert gains == pytest.approx([1, 8, 0.5, 2] if shared else [8] * 4, rel=1e-4)
 
 
+@pytest.mark.parametrize(("widest", "spread"), [(100, 10), (3, 3)])
+def test_only_a_very_uneven_residual_sum_is_equalised(widest, spread):
+    layers = {"skip": conv_bn(3, 4, 1, None), "body": conv_bn(4, 4, 1, None), "reader": nn.Conv2d(7, 2, 1)}
+    layers["skip"][1].weight.data = torch.full([4], 1e-3)
+    layers["body"][1].weight.data = torch.tensor([1.0, widest, 1, 1])
+    net = Function(lambda x, skip, body, reader: reader(torch.cat([x, body(y := skip(x)) + y], 1)), **layers)
+    model = check(net, noise(1, 3, 5, 5))
+    gains = (weights(model.graph[-1]) / layers["reader"].weight.detach().numpy())[0, :, 0, 0]
+    assert gains == pytest.approx([1, 1, 1, 1, widest / spread, 1, 1], rel=1e-3)
+    assert op_types(model).count("Conv") == 3 + (widest != spread)
+
+
+def test_a_normalisation_that_follows_no_layer_becomes_arithmetic():
+    norm = nn.BatchNorm2d(3)
+    norm.running_mean.normal_(), norm.running_var.uniform_(0.5, 2), norm.weight.data.normal_(), norm.bias.data.normal_()
+    assert op_types(check(Function(lambda x, norm: norm(x.abs()), norm=norm), noise(2, 3, 4, 4))) == [
+        "Abs",
+        "Mul",
+        "Add",
+    ]
+
+
 def test_a_tiny_epsilon_survives():
     check(Function(lambda x: x / (x * x + 1e-8).sqrt()), np.zeros((1, 1, 2, 2), np.float32))
 

@@ -43,6 +43,11 @@ def test_an_object_invented_in_an_empty_scene_is_seen_where_s_is_blind():
     assert (result["agreement"]["gained"], verdict(result, 0.003)) == (1, "over")
 
 
+@pytest.mark.parametrize(("images", "holds"), [(1, True), (2, False)])
+def test_one_doubtful_image_among_few_is_allowed(images, holds):
+    assert drift(lambda p, n: with_patch(p, 1) if 0 < n <= images else p, count=20)["agreement"]["holds"] == holds
+
+
 def test_agreement_does_not_stretch_the_maps():
     assert drift(lambda p, n: with_patch(p, 0.009))["agreement"]["holds"]
     assert drift(lambda p, n: p * 0.2)["agreement"]["lost"] == 99

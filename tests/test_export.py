@@ -32,6 +32,7 @@ def earlier(tiny_bundle, tmp_path):
 def test_the_bundle_is_whole_and_its_figures_are_those_of_its_files(tiny_bundle, dataset, tmp_path):
     assert {path.name for path in tiny_bundle.path.iterdir()} - {"devices"} == {
         "manifest.json", "cpu.onnx", "tensorrt.onnx", "tensorrt-native.onnx", "report.html", "calibration.safetensors",
+        "reference.npz",
     }  # fmt: skip
     cpu, jetson = (tiny_bundle.manifest["targets"][target]["measured"] for target in ("cpu", "jetson"))
     assert (tiny_bundle.verdict, cpu["data"], cpu["simulated"], jetson["simulated"]) == (

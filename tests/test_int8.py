@@ -67,7 +67,9 @@ def test_the_jetson_graphs_obey_tensorrts_rules(blocks):
         (residual,) = integer[1].outputs[0].consumers()
         assert sorted(value.producer().op_type for value in residual.inputs) == ["Conv", "DequantizeLinear"]
         assert {layer.outputs[0].dtype.name for layer in integer} == {"FLOAT16"}
-    assert "FFT" in op_types(graph)  # the plugin graph took its scales from a run that had no plugin
+    assert {"FFT", "SpectralFilter"} & set(
+        op_types(graph)
+    )  # the plugin graph took its scales from a run that had no plugin
 
 
 def test_the_lint_refuses_the_cpu_graph(blocks):

@@ -1,9 +1,11 @@
-"""Even out the channels of a map between two layers, so that one INT8 scale suits them all.
+"""Even out the channels of a map between layers, so that one INT8 scale suits them all.
 
 For s > 0, W·relu(z) = (W·s)·relu(z/s), so a channel can be scaled in its batch normalisation and unscaled in the
-convolution that reads it. The normalisation also tells each channel's range without data: about β ± 4|γ|. A
+convolutions that read it. The normalisation also tells each channel's range without data: about β ± 4|γ|. A
 depthwise reader takes the whole factor for free, since its weights have a scale per channel. A dense reader would
 pay in the rounding of its own weights, so it takes the square root.
+
+A residual sum is scaled likewise, but its skip input then needs a layer of its own, so only a very uneven one is.
 
 Calibration records describe the graph after this pass. Changing its factors needs a migration for them.
 """
@@ -11,29 +13,87 @@ Calibration records describe the graph after this pass. Changing its factors nee
 import numpy as np
 import onnx_ir as ir
 
-from edgesod.graph import Builder, constant, only_consumer, weights
+from edgesod.data.images import Floats
+from edgesod.graph import Builder, constant, name, only_consumer, operand, shape, tidy, typed, weights
 
 DEVIATIONS, MAX_GAIN = 4, 32
+#: The ratio of the widest channel to the median one from which a sum is worth another layer.
+UNEVEN = 8
+
+#: A convolution, and the first of its input channels that the map supplies.
+Reader = tuple[ir.Node, int]
+
+
+def _readers(value: ir.Value, offset: int = 0) -> list[Reader] | None:
+    """The convolutions that the map reaches through steps that keep a positive factor, or None if others read it."""
+    found: list[Reader] = []
+    for node, index in value.uses():
+        after: list[Reader] | None = None
+        if node.op_type == "Conv" and (kernel := weights(node)) is not None and kernel.ndim == 4:
+            after = [(node, offset)]
+        elif node.op_type in ("Relu", "AveragePool"):
+            after = _readers(node.outputs[0], offset)
+        elif node.op_type == "Concat" and node.attributes.get_int("axis") == 1:
+            after = _readers(node.outputs[0], offset + sum(shape(before)[1] for before in node.inputs[:index]))
+        if after is None:
+            return None
+        found += after
+    return None if value.is_graph_output() else found
+
+
+def _reach(value: ir.Value, rectified: bool = False) -> Floats | None:
+    """How far each channel goes from zero, for a normalisation's output or a sum of such."""
+    node = value.producer()
+    if node is not None and node.op_type == "Add":
+        first, second = (_reach(operand(node, index)) for index in (0, 1))
+        return None if first is None or second is None or first.shape != second.shape else np.hypot(first, second)
+    if node is None or node.op_type != "BatchNormalization":
+        return None
+    gamma, beta = constant(node.inputs[1]), constant(node.inputs[2])
+    return None if gamma is None or beta is None else (beta if rectified else np.abs(beta)) + DEVIATIONS * np.abs(gamma)
+
+
+def _divide(node: ir.Node, index: int, share: Floats, op: Builder) -> None:
+    """Make one input of a sum that many times smaller: in its normalisation if nothing else reads that."""
+    value = operand(node, index)
+    if (norm := value.producer()) and norm.op_type == "BatchNormalization" and only_consumer(value):
+        _divide_normalised(norm, share, op)
+    else:
+        scaled = typed(op("Conv", value, (1 / share).reshape(-1, 1, 1, 1), group=len(share)), shape(value))
+        scaled.name = f"{name(node.outputs[0])}.evened_{index}"  # calibration records need a lasting name
+        node.replace_input_with(index, scaled)
+
+
+def _divide_normalised(norm: ir.Node, share: Floats, op: Builder) -> None:
+    for index in (1, 2):
+        norm.replace_input_with(index, op.value(np.asarray(constant(norm.inputs[index])) / share))
+
+
+def _multiply(reader: Reader, share: Floats, op: Builder) -> None:
+    (conv, offset), kernel = reader, np.asarray(weights(reader[0]))
+    groups, factors = conv.attributes.get_int("group", 1), np.ones(shape(conv.inputs[0])[1], np.float32)
+    factors[offset : offset + len(share)] = share
+    grouped = kernel.reshape(groups, -1, *kernel.shape[1:]) * factors.reshape(groups, 1, -1, 1, 1)
+    conv.replace_input_with(1, op.value(grouped.reshape(kernel.shape)))
 
 
 def equalise_channels(model: ir.Model) -> None:
     op = Builder(model.graph)
-    for norm in model.graph:
-        if norm.op_type != "BatchNormalization" or (reader := only_consumer(norm.outputs[0])) is None:
+    for node in list(model.graph):
+        value, is_sum = node.outputs[0], node.op_type == "Add"
+        reach = _reach(value, rectified=all(user.op_type == "Relu" for user in value.consumers()))
+        if reach is None or (widest := reach.max()) <= 0 or not (readers := _readers(value)):
             continue
-        rectified = reader.op_type == "Relu"
-        if rectified and (reader := only_consumer(reader.outputs[0])) is None:
-            continue
-        gamma, beta, kernel = constant(norm.inputs[1]), constant(norm.inputs[2]), weights(reader)
-        if reader.op_type != "Conv" or gamma is None or beta is None or kernel is None or kernel.ndim != 4:
-            continue
-        reach = (beta if rectified else np.abs(beta)) + DEVIATIONS * np.abs(gamma)
-        if (widest := reach.max()) <= 0:
+        if is_sum and (widest < UNEVEN * np.median(reach) or any(shape(one) != shape(value) for one in node.inputs)):
             continue
         share = np.maximum(reach / widest, 1 / MAX_GAIN)
-        share = share if kernel.shape[1] == 1 else np.sqrt(share)
-        groups = reader.attributes.get_int("group", 1)
-        grouped = kernel.reshape(groups, -1, *kernel.shape[1:]) * share.reshape(groups, 1, -1, 1, 1)
-        norm.replace_input_with(1, op.value(gamma / share))
-        norm.replace_input_with(2, op.value(beta / share))
-        reader.replace_input_with(1, op.value(grouped.reshape(kernel.shape)))
+        share = share if all(shape(conv.inputs[1])[1] == 1 for conv, _ in readers) else np.sqrt(share)
+        if is_sum:
+            share = share / np.median(share)
+            for index in (0, 1):
+                _divide(node, index, share, op)
+        else:
+            _divide_normalised(node, share, op)
+        for reader in readers:
+            _multiply(reader, share, op)
+    tidy(model)

@@ -10,14 +10,23 @@ from typing import Any
 import cv2
 import numpy as np
 
-from edgesod.data.images import Pixels
+from edgesod.data.images import Floats, Pixels
 
 #: An object is a connected part of a mask that covers at least this share of its image.
 MIN_AREA = 2e-4
 #: A map has an object if it reaches this level in it, and lacks it if it stays under the other. Between is doubt.
 SURE, ABSENT = 192, 64
 MIN_OVERLAP = 0.9
-MAX_CHANGED = 0.02
+#: Shares of the images: those that gain or lose an object, beyond the first, and empty ones that gain one. Objects are
+#: not counted, since a row of doubtful cars comes and goes as one.
+MAX_CHANGED, MAX_INVENTED = 0.03, 0.005
+
+
+def distances(expected: Floats, actual: Floats) -> Floats:
+    """Per image, 1 − the soft overlap of two probability maps. The floor keeps an empty scene's noise small."""
+    pixels = (1, 2, 3)
+    area = np.maximum(expected, actual).sum(pixels) + 1e-3 * expected[0].size
+    return np.asarray(np.nan_to_num(np.abs(expected - actual).sum(pixels) / area, nan=1.0))
 
 
 def _objects_missing(saliency: Pixels, other: Pixels) -> tuple[int, int]:
@@ -42,6 +51,8 @@ class Agreement:
     objects: int = 0
     gained: int = 0
     lost: int = 0
+    changed_images: int = 0
+    invented_in_empty: int = 0
     #: Images with NaN or infinity in their map.
     not_finite: int = 0
 
@@ -54,10 +65,17 @@ class Agreement:
         objects, lost = _objects_missing(reference, candidate)
         self.objects += objects
         self.lost += lost
-        self.gained += _objects_missing(candidate, reference)[1]
+        self.gained += (gained := _objects_missing(candidate, reference)[1])
+        self.changed_images += bool(gained or lost)
+        self.invented_in_empty += bool(gained and reference.max() < ABSENT)
 
     def summary(self) -> dict[str, Any]:
         overlap = self.overlap_sum / self.images
-        holds = overlap >= MIN_OVERLAP and self.gained + self.lost <= MAX_CHANGED * self.objects and not self.not_finite
-        counts = {"objects": self.objects, "gained": self.gained, "lost": self.lost, "not_finite": self.not_finite}
+        holds = (
+            overlap >= MIN_OVERLAP
+            and self.changed_images <= 1 + MAX_CHANGED * self.images
+            and self.invented_in_empty <= MAX_INVENTED * self.images
+            and not self.not_finite
+        )
+        counts = {key: value for key, value in vars(self).items() if key not in ("images", "overlap_sum")}
         return {"holds": holds, "overlap": overlap, **counts}

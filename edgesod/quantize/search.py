@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgesod.data.images import Floats
+from edgesod.evaluate.agreement import distances
 from edgesod.progress import track
 from edgesod.runtime.onnx_backend import Backend
 
@@ -27,13 +28,6 @@ RANKING_SHARE = 0.25
 class Plan:
     in_float: list[str]
     distance: float
-
-
-def distances(expected: Floats, actual: Floats) -> Floats:
-    """Per image, 1 − the soft overlap of two probability maps. The floor keeps an empty scene's noise small."""
-    pixels = (1, 2, 3)
-    area = np.maximum(expected, actual).sum(pixels) + 1e-3 * expected[0].size
-    return np.asarray(np.nan_to_num(np.abs(expected - actual).sum(pixels) / area, nan=1.0))
 
 
 def choose(plans: Sequence[Plan], max_drop: float) -> Plan:

@@ -20,7 +20,8 @@ def drop(drift: Drift) -> str:
 
 def agreement(drift: Drift) -> str:
     found = drift["agreement"]
-    broken = f", {found['not_finite']} maps not finite" if found["not_finite"] else ""
+    faults = {"invented_in_empty": ", {} in an empty scene", "not_finite": ", {} maps not finite"}
+    broken = "".join(text.format(found[key]) for key, text in faults.items() if found[key])
     return (
         f"{'holds' if found['holds'] else 'FAILS'}: mask overlap {found['overlap']:.3f}, "
         f"{found['gained']} gained and {found['lost']} lost of {found['objects']} objects{broken}"
