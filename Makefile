@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Most of the tests' time is single-threaded tracing, so two processes of one thread each are the quickest.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2
 
 .PHONY: export test test-slow lint
 
@@ -8,10 +10,10 @@ export: .venv/.installed
 	$(BIN)/edgesod export --model pcfnet --precision int8 $(ARGS)
 
 test: .venv/.installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) --dist loadfile $(ARGS)
 
 test-slow: .venv/.installed-dev
-	$(BIN)/pytest -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

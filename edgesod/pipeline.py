@@ -100,5 +100,6 @@ def export(
         files[REFERENCE] = Reference.make(reference, Predictor(jetson.backend(), preprocessing)).to_bytes()
     bundle = write_bundle(folder, manifest, files)
     if jetson and can_build():
+        log.info(f"Wrote {bundle.path}, with the verdict {bundle.verdict.upper()}. This machine can build its engine.")
         log.info("Kept the {ops} engine: {engine}".format(**build(bundle)))
     return bundle

@@ -20,7 +20,7 @@ def test_transforms_stay_in_fp32_whatever_calibration_saw():
     ones = np.ones((1, 1, 384, 384), np.float32)
     result = lowered(compiled(net, ones), "jetson", "fp16", [ones * 1e-4])
     native, plugins = result.graphs.values()
-    assert types(plugins, "FFT") == types(plugins, "Sqrt") == types(native, "MatMul") == {"FLOAT"}
+    assert types(plugins, "SpectralFilter") == types(plugins, "Sqrt") == types(native, "MatMul") == {"FLOAT"}
     assert types(native, "Conv") == {"FLOAT16"}
     for x in (ones, 0 * ones):
         assert_close(result.backend()(x), eager(net, x), 2e-3)

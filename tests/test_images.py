@@ -11,7 +11,8 @@ from edgesod.data.preprocess import Preprocessing, resize
 from edgesod.evaluate.drift import measure_drift
 from edgesod.runtime.predictor import Predictor
 from edgesod.steps.precision import batches
-from edgesod.training.augment import Augmentation
+from edgesod.training.pairs import Pairs
+from edgesod.training.recipes import make_recipe, usual_values
 
 RGB, MASK = Scene(1).draw()
 
@@ -42,7 +43,7 @@ def test_every_path_gives_the_same_tensor_for_a_rotated_photo(tmp_path):
     (calibrated,) = batches([sample], predictor, "")
     drift = measure_drift(predictor, {"same": predictor}, [sample])["same"]
     predictor.predict(read_rgb(sample.image))
-    trained, soft = Augmentation()(*sample.read(), preprocessing, np.random.default_rng(0))
+    trained, soft = Pairs([sample], preprocessing, make_recipe(usual_values("gcrnet", "paper")))[0, 0, 0]
 
     assert len(recorder.seen) == 3
     assert all(np.array_equal(calibrated, seen) for seen in recorder.seen)

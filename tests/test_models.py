@@ -76,7 +76,7 @@ def test_phase_congruency_marks_edges_and_nothing_in_a_flat_image(config):
     z = torch.zeros(1, 1, 56, 56)
     z[..., 16:40, 16:40] = 1
     congruency = phase_congruency(z, config)
-    assert congruency[0, 0, 28, 15:17].mean() > 0.3 > 3 * congruency[0, 0, :3, :3].mean()
+    assert congruency[0, 0, 15:17, 28].mean() > 0.3 > 3 * congruency[0, 0, :3, :3].mean()
     assert (
         torch.allclose(phase_congruency(z.roll(5, 3), config), congruency.roll(5, 3), atol=1e-3) or not config.circular
     )

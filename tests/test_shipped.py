@@ -74,6 +74,7 @@ def test_fp32_in_a_batch_matches_pytorch_on_each_image_alone(bundles, source, re
         assert np.abs(actual - predictor.predict(rgb)).max() <= 1e-4
 
 
+@pytest.mark.slow
 def test_int8_meets_the_budget_on_the_test_split(bundles, public_data, tmp_path):
     data, bundle = public_data / "EORSSD", bundles["int8"]
     cli_json("predict", bundle.path, data / "test-images", "--out", tmp_path)

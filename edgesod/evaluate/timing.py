@@ -12,17 +12,19 @@ import numpy as np
 import onnxruntime
 import psutil
 
-ROUNDS = 4
+#: Calls take at least this many turns, of at most this length.
+MIN_TURNS, TURN_SECONDS = 4, 0.25
 
 
 def time_calls(calls: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, dict[str, float]]:
     """Percentiles of each call, run for `seconds` in all. They take turns, so that a busy moment hits them alike."""
     times: dict[str, list[float]] = {key: [] for key in calls}
-    for turn in range(ROUNDS):
+    turns = max(MIN_TURNS, round(seconds / TURN_SECONDS))
+    for turn in range(turns):
         for key, call in calls.items():
             if turn == 0 or times[key][-1] < 500:
                 call()  # warms the caches that the last turn took over
-            until = time.perf_counter() + seconds / ROUNDS
+            until = time.perf_counter() + seconds / turns
             while True:
                 start = time.perf_counter()
                 call()

@@ -120,8 +120,8 @@ class LocalEnhancement(nn.Module):
 class CrossDomainFeedForward(nn.Module):
     """CDFFN: a branch on the amplitude spectrum, which stays indexed by frequency, beside a local one.
 
-    Its FFT round trip is the identity, and is left out. The light form takes the logarithm of the amplitude, whose
-    peak at frequency zero would use up INT8's range, and normalises the branch's two steps separately.
+    Its FFT round trip is the identity, and is left out. The light form takes log(1 + amplitude) of an orthonormal
+    FFT, since the peak at frequency zero would use up INT8's range, and normalises its two steps separately.
     """
 
     def __init__(self, width: int, light: bool) -> None:
@@ -135,7 +135,7 @@ class CrossDomainFeedForward(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.expand(x)
-        amplitude = torch.fft.fft2(for_fft(x)).abs()
+        amplitude = torch.fft.fft2(for_fft(x), norm="ortho" if self.light else "backward").abs()
         amplitude = F.relu(self.norms[0]((1 + amplitude).log() if self.light else amplitude))
         spectral = F.relu(self.norms[-1](F.gelu(amplitude) * amplitude))
         x = self.filter(x)

@@ -20,9 +20,9 @@ COUNTER = "num_batches_tracked"
 
 def _read(path: Path) -> State:
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), path.open("rb") as file:  # given a path, torch goes by its suffix
             warnings.simplefilter("ignore")
-            stored = torch.load(path, "cpu", weights_only=True)
+            stored = torch.load(file, "cpu", weights_only=True)
     except Exception as error:  # the unpickler fails on damaged bytes with nearly any type
         raise InputError(
             f"{path} is neither an edgesod checkpoint nor a whole PyTorch state dict. If it holds a pickled model, "

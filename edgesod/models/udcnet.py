@@ -97,7 +97,9 @@ class JointDecoder(nn.Module):
         y = self.afs(x, *(map(torch.sigmoid, priors) if self.light else priors))
         edge = self.edge(y)
         both = self.local(y) + F.relu(self.norm(y.abs()))  # |IFFT(FFT(y))| is |y|
-        missed = sum(2 - prior.sigmoid() - torch.fft.fft2(for_fft(prior)).abs().sigmoid() for prior in priors)
+        norm = "ortho" if self.light else "backward"  # unscaled, rounding noise alone would swing the sigmoid
+        spectra = [torch.fft.fft2(for_fft(prior), norm=norm).abs() for prior in priors]
+        missed = sum(2 - prior.sigmoid() - spectrum.sigmoid() for prior, spectrum in zip(priors, spectra, strict=True))
         parts = [edge, x * missed, both] if len(priors) == 1 else [x * missed, both, edge]
         change, base = self.head(torch.cat(parts, 1)), reduce(torch.add, priors)
         return change + resize(base / len(priors) if self.light else base, change.shape[2:]), edge

@@ -38,7 +38,7 @@ class RunFolder(ExitStack):
             ) from error
         if resume and (self.path / STATE).exists():
             return read_state(self.path / STATE)
-        if present := [name for name in (STATE, BEST, LOG) if (self.path / name).exists()]:
+        if present := [name for name in (STATE, BEST, LOG, BOARD) if (self.path / name).exists()]:
             advice = "Continue it with --resume, or choose" if STATE in present else "Choose"
             raise InputError(f"{self.path} already holds a run's {present[0]}. {advice} another --out.")
         return None

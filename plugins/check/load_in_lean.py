@@ -4,6 +4,7 @@ import sys
 from importlib import import_module
 
 import numpy as np
+
 from cases import CASES
 
 import_module("tensorrt_lean_libs")
