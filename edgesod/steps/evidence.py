@@ -77,4 +77,5 @@ def gather_evidence(
             f"INT8 needs ranges from real imagery. {why}. Pass --data DIR with images like those you will fly "
             "over, or --calibration FILE from an earlier bundle."
         )
-    return Evidence(scenes(ENOUGH), GENERATED, record, () if record else scenes(ENOUGH, first=ENOUGH))
+    count = ENOUGH if network.size == "edge" else 8  # a paper size takes seconds per image
+    return Evidence(scenes(count), GENERATED, record, () if record else scenes(count, first=count))
