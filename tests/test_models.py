@@ -71,6 +71,13 @@ def test_an_impossible_input_size_gets_the_nearest_valid_ones(network):
         network.build((192, 200))
 
 
+@pytest.mark.parametrize("network", NETWORKS, ids=str)
+def test_weights_fit_every_input_size(network):
+    with torch.device("meta"):
+        small, usual = (network.build(size).state_dict() for size in ((64, 96), network.preprocessing.size))
+    assert {key: one.shape for key, one in small.items()} == {key: one.shape for key, one in usual.items()}
+
+
 @pytest.mark.parametrize("config", [EDGE.phase, PAPER.phase], ids=["edge", "paper"])
 def test_phase_congruency_marks_edges_and_nothing_in_a_flat_image(config):
     z = torch.zeros(1, 1, 56, 56)

@@ -76,6 +76,7 @@ class Swin(nn.Module):
             pretrained=pretrained,
             features_only=True,
             img_size=(2 * input_size[0], 2 * input_size[1]),
+            always_partition=True,  # else a small input shrinks the windows, and with them the weights
             drop_path_rate=0.3,
         )
 
