@@ -19,7 +19,6 @@ from edgesod.models.factory import InputSize, assemble_repeatably
 from edgesod.progress import log
 from edgesod.quantize.scales import Calibration
 from edgesod.report.export_page import render_export
-from edgesod.runtime.onnx_backend import OnnxBackend
 from edgesod.runtime.predictor import Predictor
 from edgesod.steps.evidence import gather_evidence
 from edgesod.steps.judge import TorchBackend, judge
@@ -71,8 +70,9 @@ def export(
     if record is None and precision != "fp32":
         record = make_record(graph, reference, digest, evidence)
     lowered = lower_targets(graph, reference, record, evidence, settings)
-    fp32 = serialise(lower(graph, "cpu", "fp32", Calibration({}, method)).judged)
-    findings = judge(reference, OnnxBackend(fp32), lowered, record, evidence, settings)
+    fp32 = lower(graph, "cpu", "fp32", Calibration({}, method))
+    sizes = {"fp32": len(serialise(fp32.judged))}
+    findings = judge(reference, fp32.backend(), lowered, record, evidence, settings)
 
     files = {name: serialise(one) for result in lowered for name, one in result.graphs.items()}
     manifest = {
@@ -88,7 +88,7 @@ def export(
         "max_drop": max_drop,
         "calibration": record
         and {"data": record.data, "images": record.images, "method": method, "recorded": record is evidence.record},
-        "graph_bytes": {"fp32": len(fp32), **{name: len(content) for name, content in files.items()}},
+        "graph_bytes": sizes | {name: len(content) for name, content in files.items()},
         **findings,
     }
     report = render_export(manifest).encode()

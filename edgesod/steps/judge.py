@@ -59,11 +59,13 @@ def judge(
     """The manifest's verdict and its figures. Drift that was measured with enough labels is added to `record`."""
     error = float_error(reference, fp32, evidence)
     targets = {one.target: {"fingerprint": fingerprint(one.judged), **one.facts} for one in lowered}
-    backends = {one.target: one.backend() for one in lowered if evidence.judge or one.target == "cpu"}
+    backends = {one.target: one.backend() for one in lowered if one.target == "cpu"}
     if "cpu" in targets:
         targets["cpu"]["latency"] = _latency(reference, {"fp32": fp32, options.precision: backends["cpu"]})
+    del fp32  # for a paper size, each session holds a gigabyte
     overall = "untrained"
     if evidence.judge:
+        backends |= {one.target: one.backend() for one in lowered if one.target != "cpu"}
         log.info(f"Validating on {len(evidence.judge)} images ({evidence.judge_name}).")
         candidates = {target: Predictor(backend, reference.preprocessing) for target, backend in backends.items()}
         for target, drift in measure_drift(reference, candidates, evidence.judge).items():

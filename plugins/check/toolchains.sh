@@ -34,7 +34,8 @@ build cuda12 -DCMAKE_CUDA_COMPILER="$work/jetpack6/bin/nvcc" -DTENSORRT_ROOT="${
 echo "The library builds with nvcc 12.6"
 
 wheels arm --platform manylinux2014_aarch64 --platform manylinux_2_28_aarch64 'nvidia-cuda-runtime==13.0.*' 'nvidia-cufft==12.0.*'
-arm=$work/arm/nvidia/cu13 headers=$(dirname "$(realpath "$(command -v nvcc)")")/../include
+arm=$work/arm/nvidia/cu13
+headers=$(nvcc --dryrun -c plugins/src/spectral.cu 2>&1 | sed -n 's/^#\$ INCLUDES="-I\([^"]*\)".*/\1/p')
 build aarch64 -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ \
   -DCMAKE_CUDA_HOST_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_CXX_FLAGS="-I$headers" -DCMAKE_CUDA_FLAGS="-I$headers -L$arm/lib" \
   -DCMAKE_SHARED_LINKER_FLAGS="-L$arm/lib" -DCUFFT_ROOT="$arm" -DTENSORRT_ROOT="${roots[0]}"
