@@ -34,7 +34,7 @@ def bench(
     images = [Scene(0).read()[0]] * predictor.batch
     batch = input_batch(images, predictor.preprocessing, predictor.batch)
     calls = {"network": lambda: predictor.backend(batch), "predict": lambda: predictor.predict_batch(images)}
-    calls["predict"]()
+    predictor.predict_batch(images)
     resident = process.memory_info().rss
     if on_gpu := predictor.runs_on == "tensorrt":
         host = Host.here()

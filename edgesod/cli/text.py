@@ -118,4 +118,5 @@ def doctor(result: Result) -> str:
         ("ok" if one["ok"] else "NO", one["name"], " -> ".join(filter(None, [one["found"] or "none", one["fix"]])))
         for one in result["checks"]
     ]
-    return "\n\n".join(map(_table, [rows, [("can" if can else "cannot", job) for job, can in result["can"].items()]]))
+    jobs = [("can" if can else "cannot", job) for job, can in result["can"].items()]
+    return f"{_table(rows)}\n\n{_table(jobs)}"

@@ -33,8 +33,8 @@ def _absorb_casts(node: ir.Node) -> None:
         return
     if any(value.is_graph_output() for value in node.outputs):
         return
-    for index, cast in enumerate(before):
-        node.replace_input_with(index, cast and cast.inputs[0])
+    for index, source in enumerate(filter(None, before)):
+        node.replace_input_with(index, source.inputs[0])
     for cast in after:
         cast.outputs[0].replace_all_uses_with(operand(cast, 0))
     for value in node.outputs:

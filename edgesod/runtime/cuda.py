@@ -96,7 +96,7 @@ class Replay:
         """A pinned array, and as much memory on the GPU."""
         count = math.prod(shape)
         pinned = (c_float * count).from_address(self._own("cuMemFreeHost", "cuMemHostAlloc", 4 * count, 0))
-        return np.frombuffer(pinned, np.float32).reshape(shape), self._own("cuMemFree", "cuMemAlloc", 4 * count)
+        return np.ctypeslib.as_array(pinned).reshape(shape), self._own("cuMemFree", "cuMemAlloc", 4 * count)
 
     def __call__(self, batch: NDArray[np.float32]) -> NDArray[np.float32]:
         with self._lock:

@@ -77,7 +77,7 @@ class Operator:
         self._library.edgesod_destroy(self._handle)
 
 
-def _run_on_host(library: Library, case: Case, dtype: type) -> Any:
+def _run_on_host(library: Library, case: Case, dtype: type[np.floating[Any]]) -> Any:
     op, inputs = Operator(library, case), [array.astype(dtype) for array in case.inputs()]
     outputs = [np.full(sides, np.nan, dtype) for sides in op.output_shapes]
     workspace = np.full(op.workspace_bytes, 255, np.uint8)
