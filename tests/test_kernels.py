@@ -8,8 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from helpers import TESTS
 
+import on_gpu
 from binding import Operator
 from cases import CASES, LONG, NETWORK_SHAPES, Case, dynamic_conv, fft, spectral_filter
 from edgesod.ops import SPECIAL
@@ -42,6 +44,15 @@ def test_a_kernel_equals_the_reference(host_results, index, case):
         assert forwards.shape == expected.shape
         assert np.abs(forwards - expected).max() <= tolerance * np.abs(expected).max()
         assert np.array_equal(forwards, backwards)
+
+
+def test_the_gpu_checks_pytorch_forms_equal_the_reference():
+    for case in CASES + LONG:
+        arrays = SPECIAL[case.op_type].reference(*case.inputs(), **case.attributes)
+        inputs, outputs = ([torch.from_numpy(one.copy()) for one in side] for side in (case.inputs(), arrays))
+        on_gpu.compare(case, inputs, outputs)
+    with pytest.raises(SystemExit, match="is off by"):
+        on_gpu.compare(case, inputs, outputs[::-1])
 
 
 def test_the_library_holds_code_for_every_board(kernel_library):

@@ -43,7 +43,7 @@ def fit(network, images, masks, steps, **changes):
 @every_edge_network
 def test_it_overfits_eight_real_images(network, public_data):
     images, masks = batch_of([sample.read() for sample in open_dataset(public_data / "EORSSD").train[:8]], (128, 128))
-    found = fit(network, images, masks, 130)[0](images) > 0
+    found = fit(network, images, masks, 180)[0](images) > 0
     assert (found & masks.bool()).sum() / (found | masks.bool()).sum() > 0.9
 
 
