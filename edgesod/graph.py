@@ -15,6 +15,8 @@ from onnx_ir.passes import common
 OPSET, IR_VERSION = 20, 9
 #: The domain of the special operators, and their TensorRT plugin namespace.
 DOMAIN = "edgesod"
+#: With fewer channels than this on both sides, integer kernels are mostly padding and gain nothing.
+MIN_CHANNELS = 16
 #: Operators that move or select values of their first input and compute no new ones.
 MOVES = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Slice", "Split", "Gather", "Expand", "Identity"}
 
@@ -107,6 +109,28 @@ class Builder:
         new.shape, new.type = old.shape, old.type
         old.replace_all_uses_with(new, replace_graph_outputs=True)
 
+    def discard(self, value: ir.Value) -> None:
+        """Remove the node that makes an unused value, and those before it that nothing else needs."""
+        node = value.producer()
+        if node is not None and node.graph and not any(one.uses() or one.is_graph_output() for one in node.outputs):
+            sources = [source for source in node.inputs if source is not None]
+            self.graph.remove(node, safe=True)
+            for source in sources:
+                self.discard(source)
+
+    def cut(self, x: ir.Value, axis: int, part: slice) -> ir.Value:
+        """x[part] along one axis."""
+        kept, sides = range(shape(x)[axis])[part], list(shape(x))
+        stop, sides[axis] = kept.stop if kept.stop >= 0 else -sides[axis] - 1, len(kept)
+        assert x.dtype is not None
+        return typed(self("Slice", x, ints(kept.start), ints(stop), ints(axis), ints(kept.step)), sides, x.dtype)
+
+    def join(self, parts: Sequence[ir.Value], axis: int, label: str = "") -> ir.Value:
+        sides, dtype = list(shape(parts[0])), parts[0].dtype
+        sides[axis] = sum(shape(part)[axis] for part in parts)
+        assert dtype is not None
+        return typed(self("Concat", *parts, axis=axis), sides, dtype, label)
+
 
 def tidy(model: ir.Model, infer: bool = False) -> None:
     """Order the nodes and drop what is unused. `infer` also gives new values their shape and type, which is slow."""
@@ -117,8 +141,9 @@ def tidy(model: ir.Model, infer: bool = False) -> None:
         common.ShapeInferencePass()(model)
 
 
-def typed(value: ir.Value, sides: Sequence[int], dtype: ir.DataType = ir.DataType.FLOAT) -> ir.Value:
-    """`value`, with the shape and type that its maker knows."""
+def typed(value: ir.Value, sides: Sequence[int], dtype: ir.DataType = ir.DataType.FLOAT, label: str = "") -> ir.Value:
+    """`value`, with the shape and type that its maker knows. What calibration measures needs a lasting `label`."""
+    value.name = label or value.name
     value.shape, value.type = ir.Shape(sides), ir.TensorType(dtype)
     return value
 

@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 import onnx_ir as ir
 import pytest
+import rasterio
 import torch
 from click.testing import CliRunner
 
@@ -17,6 +18,7 @@ from edgesod.cli import main
 from edgesod.compiler.capture import capture
 from edgesod.compiler.simplify import simplify
 from edgesod.data.generated import Scene
+from edgesod.data.preprocess import Preprocessing
 from edgesod.graph import DOMAIN, constant, shape
 from edgesod.quantize.calibrate import calibrate
 from edgesod.quantize.scales import Calibration
@@ -39,7 +41,8 @@ def noise(*sides, seed=0):
 
 
 def compiled(module, x):
-    return simplify(capture(module.eval(), x.shape))
+    simplify(model := capture(module.eval(), x.shape))
+    return model
 
 
 def eager(module, x):
@@ -160,3 +163,26 @@ def check_plugin_nodes(model, library, folder):
         )
     assert not expected or in_tensorrt_rtx("parse_plugins.py", json.dumps(library.schemas()), folder) == expected
     return [op_type for op_type, _ in expected]
+
+
+class Redness:
+    """A backend whose every pixel depends on that pixel alone: its red value."""
+
+    preprocessing = Preprocessing(32, 32, (0, 0, 0), (1, 1, 1))
+
+    def __init__(self, batch=1):
+        self.input_shape, self.runs = (batch, 3, 32, 32), 0
+
+    def __call__(self, batch):
+        self.runs += 1
+        return batch[:, :1].copy()
+
+
+def write_geotiff(path, pixels, **profile):
+    """H×W×bands, by default at half a metre in UTM zone 33."""
+    height, width, count = pixels.shape
+    profile = {"crs": "EPSG:32633", "transform": rasterio.Affine(0.5, 0, 500_000, 0, -0.5, 5_000_000)} | profile
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with rasterio.open(path, "w", "GTiff", width, height, count, dtype=pixels.dtype, **profile) as dataset:
+        dataset.write(np.moveaxis(pixels, 2, 0))
+    return path

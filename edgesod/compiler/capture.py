@@ -1,19 +1,23 @@
 """From a PyTorch module to a raw ONNX graph, `image` in and `probability` out."""
 
 import ast
+import io
 import logging
+import traceback
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 
 import onnx_ir as ir
 import torch
 from onnx_ir.passes import common
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from edgesod.bundle import INPUT, OUTPUT
 from edgesod.compiler.lower_complex import lower_complex
+from edgesod.compiler.origins import first_line, origin, origin_of_error
+from edgesod.errors import InputError
 from edgesod.graph import IR_VERSION, OPSET
 
 
@@ -32,15 +36,14 @@ class Probability(nn.Module):
 @contextmanager
 def quiet() -> Iterator[None]:
     """The exporter warns about its own internals, which a user can do nothing about."""
-    logger = logging.getLogger("torch.onnx")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), redirect_stderr(io.StringIO()):  # a failed trace prints its whole graph
             warnings.simplefilter("ignore")
             yield
     finally:
-        logger.setLevel(level)
+        logging.disable(level)
 
 
 def _name_by_module(graph: ir.Graph) -> None:
@@ -57,11 +60,33 @@ def _name_by_module(graph: ir.Graph) -> None:
     graph.inputs[0].name, graph.outputs[0].name = INPUT, OUTPUT
 
 
+def _trace(module: nn.Module, input_shape: Sequence[int]) -> torch.export.ExportedProgram:
+    try:
+        return torch.export.export(module.eval(), (torch.zeros(*input_shape),))
+    except InputError:
+        raise
+    except Exception as error:  # a user's code may raise anything
+        cause = "it depends on the image's values" if "data-dependent" in str(error) else first_line(error)
+        raise InputError(f"Cannot capture {origin_of_error(error, module)} as a fixed graph: {cause}") from error
+
+
+def _translate(program: torch.export.ExportedProgram) -> torch.onnx.ONNXProgram | None:
+    try:
+        return torch.onnx.export(program, opset_version=OPSET, optimize=False, verbose=False)
+    except torch.onnx.OnnxExporterError as error:
+        cause, culprit = error.__cause__, None
+        while cause is not None:  # the exporter's frames hold the node that it was at
+            nodes = [frame.f_locals.get("node") for frame, _ in traceback.walk_tb(cause.__traceback__)]
+            culprit = next((node for node in nodes if isinstance(node, fx.Node)), culprit)
+            cause = cause.__cause__
+        if culprit is None:
+            raise InputError(f"Cannot write the network as ONNX: {first_line(error.__cause__ or error)}") from error
+        raise InputError(f"ONNX has no form of the operation {culprit.target} in {origin(culprit)}.") from error
+
+
 def capture(module: nn.Module, input_shape: Sequence[int]) -> ir.Model:
     with quiet(), torch.no_grad():
-        program = torch.export.export(module.eval(), (torch.zeros(*input_shape),))
-        lower_complex(program)
-        exported = torch.onnx.export(program, opset_version=OPSET, optimize=False, verbose=False)
+        exported = _translate(lower_complex(_trace(module, input_shape)))
     assert exported is not None
     model: ir.Model = exported.model
     model.ir_version, model.producer_name, model.producer_version = IR_VERSION, "edgesod", None

@@ -2,12 +2,14 @@
 
 import onnx_ir as ir
 
+from edgesod.compiler.factor_transforms import factor_transforms
 from edgesod.compiler.fuse_spectral_filter import fuse_spectral_filter
 from edgesod.graph import DOMAIN, Builder, operand, tidy
 from edgesod.ops import SPECIAL
 
 
 def expand_special(model: ir.Model, target: str) -> None:
+    factor_transforms(model)
     op = Builder(model.graph)
     for node in list(model.graph):
         if node.domain == DOMAIN:

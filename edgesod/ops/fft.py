@@ -63,6 +63,11 @@ def _product(
     return [real] if real_only else [real, op("Add", times(parts[0], sin), times(parts[1], cos))]
 
 
+def mirror_counts(length: int) -> NDArray[Any]:
+    """In a one-sided spectrum, each frequency stands for its mirror image too, except 0 and length / 2."""
+    return np.where(2 * np.arange(length // 2 + 1) % length == 0, 1, 2)
+
+
 def transform(
     op: Builder, parts: list[ir.Value], sides: Sequence[int], inverse: int, onesided: int, scale: float
 ) -> list[ir.Value]:
@@ -72,10 +77,8 @@ def transform(
     columns = _matrix(length, inverse) * scale
     kept = length // 2 + 1 if onesided else length
     if inverse and onesided:
-        # Each frequency stands for its mirror image too, except 0 and length / 2, which are their own.
-        mirrored = np.where(2 * np.arange(kept) % length == 0, 1, 2)
         parts = parts if rows is None else _product(op, parts, rows, left=True)
-        return _product(op, parts, columns[:kept] * mirrored[:, None], real_only=True)
+        return _product(op, parts, columns[:kept] * mirror_counts(length)[:, None], real_only=True)
     parts = _product(op, parts, columns[:, :kept])
     return parts if rows is None else _product(op, parts, rows, left=True)
 

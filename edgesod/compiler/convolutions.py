@@ -1,0 +1,88 @@
+"""A 2-D convolution with fixed weights as a value, which passes can compute with and write back."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from edgesod.graph import Builder, constant, ints, operand, shape, typed, weights
+
+
+@dataclass(frozen=True)
+class Convolution:
+    source: ir.Value
+    #: Both in float64.
+    kernel: NDArray[Any]
+    bias: NDArray[Any]
+    #: Top, left, bottom, right.
+    pads: tuple[int, ...] = (0, 0, 0, 0)
+    strides: tuple[int, ...] = (1, 1)
+    dilations: tuple[int, ...] = (1, 1)
+    group: int = 1
+
+    @classmethod
+    def of(cls, node: ir.Node | None) -> "Convolution | None":
+        if node is None or node.op_type != "Conv" or (kernel := weights(node)) is None or kernel.ndim != 4:
+            return None
+        attributes, biased = node.attributes, len(node.inputs) > 2 and node.inputs[2] is not None
+        bias = constant(node.inputs[2]) if biased else np.zeros(len(kernel))
+        if bias is None or kernel.dtype != np.float32 or attributes.get_string("auto_pad", "NOTSET") != "NOTSET":
+            return None
+        lists = [tuple(attributes.get_ints(key, getattr(cls, key))) for key in ("pads", "strides", "dilations")]
+        return cls(operand(node, 0), kernel.astype("f8"), bias.astype("f8"), *lists, attributes.get_int("group", 1))
+
+    @property
+    def taps(self) -> tuple[int, int]:
+        return self.kernel.shape[2], self.kernel.shape[3]
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self.taps == (1, 1) and not any(self.pads) and self.strides == (1, 1)
+
+    @property
+    def output_shape(self) -> tuple[int, ...]:
+        batch, _, *sides = shape(self.source)
+        spans = [self.dilations[i] * (self.taps[i] - 1) + 1 for i in (0, 1)]
+        padded = [sides[i] + self.pads[i] + self.pads[i + 2] for i in (0, 1)]
+        return batch, len(self.kernel), *((padded[i] - spans[i]) // self.strides[i] + 1 for i in (0, 1))
+
+    @property
+    def macs(self) -> int:
+        batch, _, height, width = self.output_shape
+        return batch * height * width * self.kernel.size
+
+    def dense(self) -> "Convolution":
+        """The same without groups."""
+        kernel = np.zeros((len(self.kernel), self.group, *self.kernel.shape[1:]))
+        outputs = np.arange(len(kernel))
+        kernel[outputs, outputs // (len(kernel) // self.group)] = self.kernel
+        return replace(self, kernel=kernel.reshape(len(kernel), -1, *self.taps), group=1)
+
+    def emit(self, op: Builder) -> ir.Value:
+        lists = {key: list(getattr(self, key)) for key in ("pads", "strides", "dilations")}
+        arrays = self.kernel.astype(np.float32), self.bias.astype(np.float32)
+        return typed(op("Conv", self.source, *arrays, group=self.group, **lists), self.output_shape)
+
+
+def resize_like(resize: ir.Node, x: ir.Value, sides: tuple[int, ...], op: Builder) -> ir.Value:
+    """`x`, enlarged to `sides` by the rule and the factor of another node."""
+    attributes = {key: attribute.value for key, attribute in resize.attributes.items()}
+    by_size = len(resize.inputs) > 3 and resize.inputs[3] is not None
+    sizing = (
+        [None, ints(*(sides[axis] for axis in attributes.get("axes", range(4))))] if by_size else [resize.inputs[2]]
+    )
+    return typed(op("Resize", x, None, *sizing, **attributes), sides)
+
+
+def doubles_bilinearly(node: ir.Node | None) -> bool:
+    if node is None or node.op_type != "Resize" or len(before := shape(node.inputs[0])) != 4:
+        return False
+    scales = constant(node.inputs[2])
+    return (
+        node.attributes.get_string("mode") == "linear"
+        and node.attributes.get_string("coordinate_transformation_mode", "half_pixel").endswith("half_pixel")
+        and shape(node.outputs[0]) == (*before[:2], 2 * before[2], 2 * before[3])
+        and (scales is None or set(scales.tolist()) <= {1, 2})
+    )
