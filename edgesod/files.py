@@ -3,27 +3,49 @@
 import hashlib
 import json
 import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from psutil import pid_exists
 
 from edgesod.errors import InputError
 
 PathLike = str | os.PathLike[str]
 
 
-def write_whole(path: Path, content: bytes, durable: bool = True) -> None:
-    """Replace `path` in one step. A `durable` file survives a power cut too."""
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A hidden file to write, which replaces `path` in one step if all goes well."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{os.getpid()}-{sha256(os.fsencode(path.name))[:16]}.partial")
     try:
-        with partial.open("wb") as file:
-            file.write(content)
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
+        yield partial
         partial.replace(path)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def remove_abandoned(folder: Path) -> None:
+    """Delete what a killed process left of its `replacing`."""
+    for path in folder.glob(".*.partial"):
+        if (found := re.fullmatch(r"\.(\d{1,9})-[0-9a-f]{16}\.partial", path.name)) and not pid_exists(int(found[1])):
+            path.unlink(missing_ok=True)
+
+
+def write_whole(path: Path, content: bytes, durable: bool = True) -> None:
+    """Replace `path` in one step. A `durable` file survives a power cut too."""
+    with replacing(path) as partial, partial.open("wb") as file:
+        file.write(content)
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def write_json(path: Path, value: object) -> None:

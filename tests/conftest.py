@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
-from helpers import write_scenes
+from helpers import Function, write_scenes
 
 import edgesod
 from binding import Library
@@ -62,3 +62,10 @@ def tiny_weights(tiny_registered, dataset, tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_bundle(tiny_weights, dataset, tmp_path_factory):
     return edgesod.export(weights=tiny_weights, data=dataset, out=tmp_path_factory.mktemp("bundle"), max_drop=0.05)
+
+
+@pytest.fixture(scope="session")
+def red_bundle(tmp_path_factory):
+    """Its map is the image's red channel, so every result is known in advance."""
+    net, out = Function(lambda x: x[:, :1]), tmp_path_factory.mktemp("red")
+    return edgesod.export(net, "fp32", input_size=64, mean=[0], std=[1], probabilities=True, target="cpu", out=out).path

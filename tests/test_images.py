@@ -102,3 +102,35 @@ def test_a_faint_map_is_not_stretched():
     faint = np.linspace(0, 0.009, 100, dtype=np.float32).reshape(10, 10)
     assert to_map(faint).max() == 2
     assert to_map(np.array([[0, 0.5001, 1]], np.float32)).tolist() == [[0, 128, 255]]
+
+
+@pytest.mark.parametrize(
+    ("mode", "suffix", "slack"),
+    [("L", "png", 0), ("LA", "png", 0), ("P", "png", 0), ("L", "tif", 0), ("P", "tif", 0), ("RGBA", "tif", 0),
+     ("1", "tif", 0), ("CMYK", "tif", 1), ("CMYK", "JPG", 2), ("L", "jpeg", 1)],
+)  # fmt: skip
+def test_other_modes_read_as_pillow_shows_them(tmp_path, mode, suffix, slack):
+    Image.fromarray(RGB).convert(mode).save(path := tmp_path / f"a.{suffix}")
+    assert np.abs(Sample(path).read()[0] - np.asarray(Image.open(path).convert("RGB"), int)).max() <= slack
+
+
+def test_a_turned_tiff_is_upright_and_a_stated_range_scales_a_picture(tmp_path):
+    Image.fromarray(np.rot90(RGB[:100])).save(tmp_path / "a.tif", tiffinfo={0x0112: 6})
+    assert np.array_equal(Sample(tmp_path / "a.tif").read()[0], RGB[:100])
+    cv2.imwrite(str(tmp_path / "b.png"), RGB[..., ::-1] * np.uint16(16))
+    assert np.array_equal(read_rgb(tmp_path / "b.png", (0, 4080)), RGB)
+
+
+@pytest.mark.parametrize("suffix", [".jpg", ".png", ".tif", ".webp", ".bmp"])
+def test_a_file_that_is_cut_short_is_refused(tmp_path, suffix):
+    content = cv2.imencode(suffix, RGB)[1].tobytes()
+    (path := tmp_path / f"a{suffix}").write_bytes(content[: len(content) * 2 // 3])
+    with pytest.raises(InputError, match="damaged"):
+        Sample(path).read()
+
+
+def test_a_picture_past_the_limit_is_refused_from_its_header(tmp_path, monkeypatch):
+    Image.new("1", (20_000, 20_000)).save(tmp_path / "huge.png")
+    monkeypatch.delattr(cv2, "imdecode")
+    with pytest.raises(InputError, match="too many pixels"):
+        read_rgb(tmp_path / "huge.png")

@@ -77,11 +77,12 @@ def test_one_bad_file_is_named_and_the_rest_is_done(tiny_bundle, tmp_path):
 
 def test_a_map_replaces_only_an_earlier_map(tiny_bundle, tmp_path):
     write_scenes(images := tmp_path / "images", masks := tmp_path / "masks", range(2))
-    for _ in range(2):
-        assert cli_json("predict", tiny_bundle.path, images, "--out", maps := tmp_path / "maps")["written"] == 2
+    for tile in (0, 64):
+        maps = tmp_path / "maps"
+        assert cli_json("predict", tiny_bundle.path, images, "--out", maps, "--tile", tile)["written"] == 2
     before = contents(tmp_path)
     assert "would replace" in refusal("predict", tiny_bundle.path, images, "--out", masks)
-    assert "would replace" in refusal("predict", tiny_bundle.path, maps, "--out", maps)
+    assert "would replace" in refusal("predict", tiny_bundle.path, maps / "0000.png", "--out", maps)
     assert "same stem" in refusal("predict", tiny_bundle.path, images, masks, "--out", maps)
     assert contents(tmp_path) == before
 

@@ -1,42 +1,61 @@
 """Reading and writing image files. Every path through the product decodes here."""
 
-import zlib
+import warnings
 from pathlib import Path
 from typing import Any
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from edgesod.errors import InputError
-from edgesod.files import write_whole
 
 Pixels = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 Mask = NDArray[np.bool_]
 
-SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp")
+TIFF_SUFFIXES = (".tif", ".tiff")
+SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", *TIFF_SUFFIXES)
+FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF")
 
-_PNG_HEADER = 33
-_TEXT = b"tEXtSoftware\0edgesod"
-_STAMP = (len(_TEXT) - 4).to_bytes(4, "big") + _TEXT + zlib.crc32(_TEXT).to_bytes(4, "big")
+#: Of a file that is decoded whole. Pillow refuses from 179 million, and aerial cameras have up to 151 million.
+MAX_PIXELS = 175_000_000
 
 # A bad file is reported once, by name, in our own message.
 cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
-def list_images(folder: Path) -> list[Path]:
+def list_images(folder: Path, suffixes: tuple[str, ...] = SUFFIXES) -> list[Path]:
     """The image files directly in `folder`, without hidden ones such as macOS's `._*`."""
     if not folder.is_dir():
         raise InputError(f"There is no folder {folder}.")
     return sorted(
         path
         for path in folder.iterdir()
-        if path.suffix.lower() in SUFFIXES and not path.name.startswith(".") and not path.is_dir()
+        if path.suffix.lower() in suffixes and not path.name.startswith(".") and not path.is_dir()
     )
 
 
+def picture_shape(path: Path) -> tuple[int, int]:
+    """The height and width in the file's header, before any EXIF turn. Refuses a picture that is too large."""
+    try:
+        with Image.open(path, formats=FORMATS) as image:
+            width, height = image.size
+    except (OSError, ValueError, SyntaxError) as error:
+        reason = getattr(error, "strerror", None) or "it is damaged, or is not an image"
+        raise InputError(f"Cannot read {path}: {reason}.") from error
+    except Image.DecompressionBombError:
+        width = height = MAX_PIXELS
+    if width * height > MAX_PIXELS:
+        raise InputError(f"{path} has too many pixels to decode whole. Convert it to TIFF, which is read in windows.")
+    return height, width
+
+
 def _decode(path: Path, flags: int) -> NDArray[Any]:
+    if path.suffix.lower() not in TIFF_SUFFIXES:  # Pillow knows fewer kinds of TIFF than OpenCV
+        picture_shape(path)
     try:
         pixels = cv2.imdecode(np.fromfile(path, np.uint8), flags | cv2.IMREAD_ANYDEPTH)
     except OSError as error:
@@ -51,17 +70,29 @@ def _decode(path: Path, flags: int) -> NDArray[Any]:
 
 
 def _to_bytes(pixels: NDArray[Any]) -> Pixels:
-    return pixels if pixels.dtype == np.uint8 else np.rint(pixels / np.float32(257)).astype(np.uint8)
+    return pixels if pixels.dtype == np.uint8 else scale_to_bytes(pixels, 0, 65535)
 
 
-def read_rgb(path: Path) -> Pixels:
-    """H×W×3 RGB, turned upright by its EXIF orientation."""
+def scale_to_bytes(pixels: NDArray[Any], low: float, high: float) -> Pixels:
+    """`low` becomes 0 and `high` 255."""
+    if pixels.dtype == np.uint8 and (low, high) == (0, 255):
+        return pixels
+    if pixels.dtype not in (np.uint8, np.uint16, np.int16, np.float32):
+        pixels = pixels.astype(np.float64)
+    rows, gain = pixels.reshape(len(pixels), -1), 255 / (high - low)
+    clipped = rows.clip(low, high) if rows.dtype.kind == "f" else rows
+    return np.asarray(cv2.addWeighted(clipped, gain, clipped, 0, -low * gain, dtype=cv2.CV_8U)).reshape(pixels.shape)
+
+
+def read_rgb(path: Path, levels: tuple[float, float] | None = None) -> Pixels:
+    """H×W×3 RGB, turned upright by its EXIF orientation. `levels` are the samples that mean black and white."""
     pixels = _decode(path, cv2.IMREAD_COLOR_RGB)
-    if pixels.dtype == np.uint16 and 0 < (peak := int(pixels.max())) < 1 << 14:
+    if levels is None and pixels.dtype == np.uint16 and 0 < (peak := int(pixels.max())) < 1 << 14:
         raise InputError(
-            f"{path} has 16-bit samples that reach only {peak}, so its white level is unknown. Scale it to 8 bits."
+            f"{path} has 16-bit samples that reach only {peak}, so its white level is unknown. "
+            "Pass it, as in --range 0,4095."
         )
-    return _to_bytes(pixels)
+    return scale_to_bytes(pixels, *levels) if levels else _to_bytes(pixels)
 
 
 def read_map(path: Path) -> Pixels:
@@ -84,14 +115,3 @@ def read_mask(path: Path) -> Mask:
 def to_map(probability: Floats) -> Pixels:
     """The 8-bit map that is saved and scored: rounded, never stretched."""
     return np.asarray(cv2.convertScaleAbs(probability, alpha=255), np.uint8)
-
-
-def write_map(path: Path, saliency: Pixels) -> None:
-    png = cv2.imencode(".png", saliency)[1].tobytes()
-    write_whole(path, png[:_PNG_HEADER] + _STAMP + png[_PNG_HEADER:], durable=False)
-
-
-def is_our_map(path: Path) -> bool:
-    """Whether `write_map` wrote this file. A mask of the same name and size must never be replaced."""
-    with path.open("rb") as file:
-        return file.read(_PNG_HEADER + len(_STAMP)).endswith(_STAMP)

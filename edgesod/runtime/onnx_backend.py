@@ -1,9 +1,12 @@
 """Running a graph on ONNX Runtime's CPU provider."""
 
+import math
+import os
 from collections.abc import Mapping
 from typing import Protocol
 
 import onnxruntime
+import psutil
 
 from edgesod.data.images import Floats
 from edgesod.errors import InputError, require_between
@@ -25,6 +28,15 @@ def check_shape(backend: Backend, batch: Floats) -> None:
         )
 
 
+def count_threads(threads: int | None) -> int:
+    """By default, one for each core that this process may use."""
+    if threads is None:
+        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else math.inf
+        return int(min(psutil.cpu_count(logical=False) or 1, allowed))
+    require_between("--threads", threads, 1, 1024)
+    return threads
+
+
 def open_session(
     graph: bytes, threads: int | None = None, config: Mapping[str, str] | None = None, in_order: bool = False
 ) -> onnxruntime.InferenceSession:
@@ -34,9 +46,7 @@ def open_session(
     if in_order:
         options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
-    if threads is not None:
-        require_between("--threads", threads, 1, 1024)
-        options.intra_op_num_threads = threads
+    options.intra_op_num_threads = count_threads(threads)
     # Idle workers would otherwise spin between runs, and take the cores from decoding and resizing.
     for key, value in {"session.force_spinning_stop": "1", **(config or {})}.items():
         options.add_session_config_entry(key, value)

@@ -1,35 +1,34 @@
 """Images in, probability maps out, on any backend."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
-from typing import TypeVar
+from collections.abc import Generator, Iterable, Sequence
 
 import numpy as np
 
 from edgesod.bundle import CPU_GRAPH, open_bundle
 from edgesod.data.images import Floats, Pixels
 from edgesod.data.preprocess import Preprocessing, resize
+from edgesod.data.sources import Frame, Patch, Source
+from edgesod.data.tiles import Tiling, as_seen
 from edgesod.errors import InputError
 from edgesod.files import PathLike
 from edgesod.progress import log
 from edgesod.runtime.engines import choose_backend, open_engine
-from edgesod.runtime.onnx_backend import Backend, OnnxBackend
+from edgesod.runtime.onnx_backend import Backend, OnnxBackend, count_threads
+from edgesod.runtime.overlap import chunks
+from edgesod.runtime.tiling import Strip, blend_tiles
 
-T = TypeVar("T")
 
-
-def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    supply = iter(items)
-    return iter(lambda: list(islice(supply, size)), [])
+def _checked(rgb: object) -> Pixels:
+    if not isinstance(rgb, np.ndarray) or rgb.dtype != np.uint8 or rgb.shape[2:] != (3,) or not rgb.size:
+        found = f"{rgb.dtype} of shape {rgb.shape}" if isinstance(rgb, np.ndarray) else type(rgb).__name__
+        raise InputError(f"Expected an RGB image as an H×W×3 uint8 array, not {found}.")
+    return rgb
 
 
 def input_batch(images: Sequence[Pixels], preprocessing: Preprocessing, size: int) -> Floats:
     """A full batch of `size`; too few images are repeated."""
     batch = np.empty((size, 3, *preprocessing.size), np.float32)
     for rgb, slot in zip(images, batch, strict=False):
-        if not isinstance(rgb, np.ndarray) or rgb.dtype != np.uint8 or rgb.shape[2:] != (3,) or not rgb.size:
-            found = f"{rgb.dtype} of shape {rgb.shape}" if isinstance(rgb, np.ndarray) else type(rgb).__name__
-            raise InputError(f"Expected an RGB image as an H×W×3 uint8 array, not {found}.")
         preprocessing(rgb, slot)
     for index in range(len(images), size):
         batch[index] = batch[index - len(images)]
@@ -37,33 +36,61 @@ def input_batch(images: Sequence[Pixels], preprocessing: Preprocessing, size: in
 
 
 class Predictor:
-    def __init__(self, backend: Backend, preprocessing: Preprocessing, runs_on: str = "cpu") -> None:
-        self.backend, self.preprocessing, self.runs_on = backend, preprocessing, runs_on
+    """Several threads may use one at once. `workers` is how many tiles of an image are run at a time."""
+
+    def __init__(self, backend: Backend, preprocessing: Preprocessing, runs_on: str = "cpu", workers: int = 1) -> None:
+        self.backend, self.preprocessing, self.runs_on, self.workers = backend, preprocessing, runs_on, workers
         self.batch = backend.input_shape[0]
 
-    def predict(self, rgb: Pixels) -> Floats:
-        """H×W×3 uint8 RGB in, H×W float32 probabilities out."""
-        return self.predict_batch([rgb])[0]
+    def one_pass(self, images: Sequence[Pixels]) -> list[Floats]:
+        """The maps of up to a batch of images, each resized to the network's input and back."""
+        maps = self.backend(input_batch(images, self.preprocessing, self.batch))
+        return [resize(probability[0], *rgb.shape[:2]) for rgb, probability in zip(images, maps, strict=False)]
 
-    def predict_batch(self, images: Iterable[Pixels]) -> list[Floats]:
+    def strips(self, source: Source, tiling: Tiling, workers: int | None = None) -> Generator[Strip, None, None]:
+        return blend_tiles(source, tiling, self.one_pass, self.batch, workers or self.workers)
+
+    def predict(self, rgb: Pixels, tile: int | None = None, overlap: float = Tiling.overlap) -> Floats:
+        """H×W×3 uint8 RGB in, H×W float32 probabilities out.
+
+        A large image is cut into tiles of 512 pixels. `tile` sets their side for any image, and 0 asks for one pass.
+        """
+        return self.predict_batch([rgb], tile, overlap)[0]
+
+    def predict_batch(
+        self, images: Iterable[Pixels], tile: int | None = None, overlap: float = Tiling.overlap
+    ) -> list[Floats]:
         """A map for each image, at its own size. Any number of images runs in batches of the exported size."""
-        return [
-            resize(probability[0], *rgb.shape[:2])
-            for chunk in chunks(images, self.batch)
-            for rgb, probability in zip(
-                chunk, self.backend(input_batch(chunk, self.preprocessing, self.batch)), strict=False
-            )
-        ]
+        tiling = Tiling(tile, overlap)
+        patches = chunks(((_checked(rgb), None) for rgb in images), self.batch)
+        return [probability for chunk in patches for probability in self.predict_patches(chunk, tiling)]
+
+    def predict_patches(self, patches: Sequence[Patch], tiling: Tiling) -> list[Floats]:
+        """The maps of up to a batch of images that may have nodata."""
+        small = [patch for patch in patches if not tiling.side(patch[0].shape)]
+        maps = self.one_pass([as_seen(*patch) for patch in small]) if small else []
+        passed = (Strip.of(0, *pair).probability for pair in zip(maps, small, strict=True))
+        return [self._tiled(patch, tiling) if tiling.side(patch[0].shape) else next(passed) for patch in patches]
+
+    def _tiled(self, patch: Patch, tiling: Tiling) -> Floats:
+        probability = np.empty(patch[0].shape[:2], np.float32)
+        for strip in self.strips(Frame(*patch), tiling):
+            probability[strip.top : strip.top + len(strip.probability)] = strip.probability
+        return probability
 
 
-def load(bundle: PathLike, threads: int | None = None, backend: str | None = None) -> Predictor:
+def load(
+    bundle: PathLike, threads: int | None = None, backend: str | None = None, *, throughput: bool = False
+) -> Predictor:
     """Open a bundle on `backend`: "cpu", by default with a thread per core, or "tensorrt".
 
     The default is TensorRT on a Jetson or where the bundle has an engine and TensorRT is installed, and else the CPU.
+    With `throughput`, each thread runs an image or tile of its own, which does more of them in a second.
     """
-    opened = open_bundle(bundle)
+    opened, workers = open_bundle(bundle), count_threads(threads)
     if not opened.manifest["trained"]:
         log.warning(f"{opened.path} has untrained weights. It is for timing, and its maps mean nothing.")
     if choose_backend(opened, backend) == "tensorrt":
-        return Predictor(open_engine(opened), opened.preprocessing, "tensorrt")
-    return Predictor(OnnxBackend(opened.read(CPU_GRAPH), threads), opened.preprocessing)
+        return Predictor(open_engine(opened), opened.preprocessing, "tensorrt", workers)
+    graph = OnnxBackend(opened.read(CPU_GRAPH), 1 if throughput else workers)
+    return Predictor(graph, opened.preprocessing, "cpu", workers if throughput else min(workers, 2))

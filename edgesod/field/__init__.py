@@ -1,0 +1,1 @@
+"""`edgesod predict`: from files and cameras to result files."""
