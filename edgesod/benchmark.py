@@ -57,6 +57,8 @@ def bench(
     result = {
         **format_header("bench", 1),
         "model": str(opened),
+        "bundle": opened.identity,
+        "target": "jetson" if on_gpu else "cpu",
         "device": device,
         "input_shape": list(batch.shape),
         "latency": latency,
@@ -65,6 +67,7 @@ def bench(
         "power": jetson.measure_power(calls["predict"], predictor.batch, seconds),
         "baseline": peer,
     }
-    folder = opened.device_folder(device["gpu"] if on_gpu else "{name} {threads} threads".format(**device))
-    write_json(path := folder / "bench.json", result)
+    mode = result["power"] and result["power"]["mode"]  # each power mode keeps its own measurement
+    label = ("{name} {gpu}" if on_gpu else "{name} {chip} {threads} threads").format(**device)
+    write_json(path := opened.device_folder(f"{label} {mode or ''}") / "bench.json", result)
     return result | {"saved": str(path)}

@@ -18,7 +18,7 @@ from edgesod.files import PathLike, check_format, format_header, sha256, write_j
 FORMAT_VERSION = 1
 MANIFEST, REPORT, RECORD, DEVICES = "manifest.json", "report.html", "calibration.safetensors", "devices"
 CPU_GRAPH, PLUGIN_GRAPH, NATIVE_GRAPH = "cpu.onnx", "tensorrt.onnx", "tensorrt-native.onnx"
-REFERENCE = "reference.npz"
+REFERENCE, CURVES = "reference.npz", "curves.json"
 #: The names of every graph's input and output.
 INPUT, OUTPUT = "image", "probability"
 
@@ -51,6 +51,14 @@ class Bundle:
     @property
     def preprocessing(self) -> Preprocessing:
         return Preprocessing.from_json(self.manifest["preprocessing"])
+
+    @property
+    def identity(self) -> str:
+        """The same for any copy of the bundle, and for another export of the very same graphs."""
+        graphs = sorted(
+            (name, file["sha256"]) for name, file in self.manifest["files"].items() if name.endswith(".onnx")
+        )
+        return sha256(repr((graphs, self.preprocessing)).encode())[:16]
 
     def device_folder(self, device: str) -> Path:
         return self.path / DEVICES / re.sub(r"[^a-z0-9]+", "-", device.lower()).strip("-")

@@ -120,7 +120,7 @@ def test_bench_reports_energy_and_the_baseline(board, copy, tiny_weights):
     assert power["joules_per_image"] >= 8 * 0.02
     assert result["latency"]["torch-tensorrt"]["runs"] > 0
     assert result["baseline"]["distance"] < 1e-3
-    assert (copy / "devices/orin-with-8-sms/bench.json").exists()
+    assert len(list(copy.glob("devices/*orin-with-8-sms*/bench.json"))) == 1
     assert "no converter" in board(*call, with_torch=True, FAKE_BASELINE="fail")["baseline"]["failed"]
 
 

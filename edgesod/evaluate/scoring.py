@@ -3,11 +3,14 @@
 import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from edgesod.data.datasets import open_dataset, pair_by_stem
+from edgesod.data.datasets import Sample, open_dataset, pair_by_stem
 from edgesod.data.images import Mask, Pixels, read_map, read_mask, to_map
+from edgesod.data.sources import Reading
+from edgesod.data.tiles import Tiling
 from edgesod.errors import InputError
 from edgesod.evaluate.groups import Attributes, Traits, find_attributes, summarise_groups
 from edgesod.evaluate.metrics import ImageScore, score_image, summarise
@@ -47,19 +50,25 @@ def evaluate_bundle(
     groups: bool = False,
     threads: int | None = None,
     backend: str | None = None,
+    bands: Sequence[int] | None = None,
+    range: Sequence[float] | None = None,
 ) -> dict[str, Any]:
     """Score the maps that `predict` would write: for the test split by default, or all of `data` if it has none."""
     from edgesod.bundle import open_bundle
-    from edgesod.runtime.predictor import chunks, load
+    from edgesod.runtime.overlap import chunks, overlapped
+    from edgesod.runtime.predictor import load
 
-    samples = open_dataset(data).split(split)
+    samples = open_dataset(data, Reading.of(bands, range)).split(split)
     attributes = find_attributes([Path(data)]) if groups and split in (None, "test") else {}
-    predictor = load(bundle, threads, backend)
-    scored = []
-    for chunk in chunks(track(samples, "scoring"), predictor.batch):
-        images, masks = zip(*(sample.read() for sample in chunk), strict=True)
-        for sample, probability, mask in zip(chunk, predictor.predict_batch(images), masks, strict=True):
-            if mask is None:
-                raise InputError(f"Scoring needs a mask for {sample.image}. Put them in images/ and masks/.")
-            scored.append(_score(sample.image, to_map(probability), mask, groups))
+    if unlabelled := [sample.image for sample in samples if sample.mask is None]:
+        raise InputError(f"Scoring needs a mask for {unlabelled[0]}. Put them in images/ and masks/.")
+    predictor = load(bundle, threads, backend, throughput=True)
+
+    def score(chunk: list[Sample]) -> list[Scored]:
+        patches, masks = zip(*(sample.patch() for sample in chunk), strict=True)
+        maps = map(to_map, predictor.predict_patches(patches, Tiling()))
+        return [_score(sample.image, *pair, groups) for sample, *pair in zip(chunk, maps, masks, strict=True)]
+
+    batches = overlapped(score, chunks(track(samples, "scoring"), predictor.batch), predictor.workers, 2)
+    scored = list(chain.from_iterable(batches))
     return {"model": str(open_bundle(bundle)), "backend": predictor.runs_on, **_report(scored, curves, attributes)}

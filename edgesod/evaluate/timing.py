@@ -1,6 +1,5 @@
 """A fair timer, and the name of the CPU that it ran on."""
 
-import os
 import platform
 import re
 import time
@@ -10,7 +9,8 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
-import psutil
+
+from edgesod.runtime.onnx_backend import count_threads
 
 #: Calls take at least this many turns, of at most this length.
 MIN_TURNS, TURN_SECONDS = 4, 0.25
@@ -40,9 +40,11 @@ def time_calls(calls: Mapping[str, Callable[[], object]], seconds: float) -> dic
 
 def describe_device(threads: int | None = None) -> dict[str, Any]:
     info = Path("/proc/cpuinfo")
-    found = re.search(r"^model name\s*:\s*(.+)$", info.read_text(), re.MULTILINE) if info.exists() else None
+    fields = dict(re.findall(r"^(.+?)\s*: (.+)$", info.read_text(), re.MULTILINE)) if info.exists() else {}
     return {
-        "name": found[1] if found else platform.processor() or platform.machine(),
-        "threads": threads or psutil.cpu_count(logical=False) or os.cpu_count(),
+        "name": fields.get("model name") or platform.processor() or platform.machine(),
+        # Virtual machines give several generations of a CPU one name.
+        "chip": "/".join(fields[key] for key in ("cpu family", "model", "CPU part") if key in fields),
+        "threads": count_threads(threads),
         "backend": f"ONNX Runtime {onnxruntime.__version__}",
     }

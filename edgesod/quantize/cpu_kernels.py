@@ -16,6 +16,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from edgesod.compiler.convolutions import doubles_bilinearly
 from edgesod.graph import Builder, constant, ints, shape
 
 TO_LAST, TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
@@ -46,7 +47,7 @@ def _smooth(op: Builder, x: ir.Value, grid: Grid, channels: int, taps: NDArray[A
 
 def faster_form(node: ir.Node, op: Builder, x: ir.Value, grid: Grid) -> ir.Value | None:
     """The node's result on the grid of its integer input `x`, or None if its own kernel is the best there is."""
-    attributes, before, after = node.attributes, shape(node.inputs[0]), shape(node.outputs[0])
+    attributes, before = node.attributes, shape(node.inputs[0])
     if (
         node.op_type == "AveragePool"
         and not any(attributes.get_ints("pads", []))
@@ -54,12 +55,7 @@ def faster_form(node: ir.Node, op: Builder, x: ir.Value, grid: Grid) -> ir.Value
     ):
         taps = np.ones(attributes["kernel_shape"].as_ints())
         return _smooth(op, x, grid, before[1], taps, strides=attributes.get_ints("strides", [1, 1]))
-    if (
-        node.op_type == "Resize"
-        and attributes.get_string("mode") == "linear"
-        and attributes.get_string("coordinate_transformation_mode", "half_pixel").endswith("half_pixel")
-        and after == (*before[:2], 2 * before[2], 2 * before[3])
-    ):
+    if doubles_bilinearly(node):
         x = op("Transpose", x, perm=TO_LAST)
         for axis in (2, 1):
             side = before[axis + 1]

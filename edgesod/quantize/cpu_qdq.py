@@ -9,9 +9,9 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
-from edgesod.graph import Builder, activations, only_consumer, operand, shape, tidy, typed
+from edgesod.graph import MIN_CHANNELS, Builder, activations, only_consumer, operand, shape, tidy, typed
 from edgesod.quantize.cpu_kernels import Grid, channel_mean, faster_form, is_channel_mean, spread_gate
-from edgesod.quantize.regions import MIN_CHANNELS, activated, layers, spectral_nodes
+from edgesod.quantize.regions import activated, layers, spectral_nodes
 from edgesod.quantize.scales import Calibration, bias_of, round_layer
 
 #: Fused with the DQ before and the Q after them.

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from edgesod.data.preprocess import Preprocessing
-from edgesod.quantize.search import Plan
+from edgesod.quantize.search import Part, Plan
 from edgesod.quantize.statistics import BINS, Statistics
 from edgesod.tensorfile import Arrays, pack_arrays, read_arrays
 
@@ -25,6 +25,7 @@ class Record:
     tensors: dict[str, Statistics]
     #: The plans that the search tried, by target.
     plans: dict[str, list[Plan]] = field(default_factory=dict)
+    sensitivity: dict[str, list[Part]] = field(default_factory=dict)
     #: Drift that was measured with labels, by the fingerprint of the graph.
     drift: dict[str, dict[str, Any]] = field(default_factory=dict)
 
@@ -53,6 +54,7 @@ class Record:
             "images": self.images,
             "tensors": list(self.tensors),
             "plans": {target: [asdict(plan) for plan in plans] for target, plans in self.plans.items()},
+            "sensitivity": {target: list(map(asdict, parts)) for target, parts in self.sensitivity.items()},
             "drift": self.drift,
         }
         return pack_arrays(KIND, FORMAT_VERSION, header, arrays)
@@ -67,5 +69,8 @@ class Record:
                 counts = np.bincount(arrays[f"bins/{index}"], arrays[f"counts/{index}"], BINS)
                 tensors[key].histogram = counts.astype(np.float64)
         plans = {target: [Plan(**plan) for plan in plans] for target, plans in header["plans"].items()}
+        parts = {target: [Part(**part) for part in parts] for target, parts in header.get("sensitivity", {}).items()}
         preprocessing = Preprocessing.from_json(header["preprocessing"])
-        return cls(header["weights"], preprocessing, header["data"], header["images"], tensors, plans, header["drift"])
+        return cls(
+            header["weights"], preprocessing, header["data"], header["images"], tensors, plans, parts, header["drift"]
+        )

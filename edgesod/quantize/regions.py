@@ -4,11 +4,8 @@ import math
 
 import onnx_ir as ir
 
-from edgesod.graph import activations, constant, name, only_consumer, shape, weights
+from edgesod.graph import MIN_CHANNELS, activations, constant, name, only_consumer, shape, weights
 from edgesod.ops import fft
-
-#: With fewer channels than this on both sides, integer kernels are mostly padding and gain nothing.
-MIN_CHANNELS = 16
 
 
 def spectral_nodes(graph: ir.Graph) -> set[ir.Node]:

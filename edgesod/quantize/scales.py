@@ -20,6 +20,8 @@ class Calibration:
 
     tensors: dict[str, Statistics]
     method: str
+    #: Magnitudes from quantization-aware training. They take the method's place.
+    learned: dict[str, float] = field(default_factory=dict)
     _ranges: dict[tuple[str, bool], Range] = field(default_factory=dict, init=False)
 
     def of(self, value: ir.Value) -> Statistics | None:
@@ -36,7 +38,11 @@ class Calibration:
         if key not in self._ranges:
             if (statistics := self.of(value)) is None:
                 raise InputError(f"The calibration record has nothing on {value.name}. Calibrate again with --data.")
-            self._ranges[key] = choose_range(statistics, self.method, symmetric)
+            if limit := self.learned.get(name(value)):
+                seen = min(statistics.low, 0), max(statistics.high, 0)
+                self._ranges[key] = (-limit, limit) if symmetric else (max(seen[0], -limit), min(seen[1], limit))
+            else:
+                self._ranges[key] = choose_range(statistics, self.method, symmetric)
         return self._ranges[key]
 
 

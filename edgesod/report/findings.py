@@ -40,9 +40,6 @@ def _reason(result: dict[str, Any], max_drop: float) -> str:
 
 def explain(manifest: Manifest) -> str:
     """The verdict and its reason, in one sentence."""
-    match = manifest["float_match"]
-    if match["error"] > match["tolerance"]:
-        return f"OVER: the FP32 graph differs from PyTorch by {match['error']:.2g}, before any quantization."
     if manifest["verdict"] == "untrained":
         return "UNTRAINED: the weights are random, so this bundle is for timing only."
     deciding = {key: result for key, result in manifest["targets"].items() if result["verdict"] == manifest["verdict"]}
@@ -60,3 +57,23 @@ def advice(manifest: Manifest) -> str | None:
         "INT8 is no faster than float on this CPU. To run here, use --precision fp16, which has the speed of FP32 "
         "at half its size. This says nothing about the Jetson."
     )
+
+
+def savings(passes: list[dict[str, Any]]) -> list[tuple[str, ...]]:
+    """A table of what each pass that changed anything saved, between the work at the start and at the end."""
+
+    def row(label: str, sign: str, nodes: int, macs: int, fft_points: int) -> tuple[str, ...]:
+        return label, f"{nodes:{sign},}", f"{macs / 1e6:{sign},.1f}", f"{fft_points:{sign},}"
+
+    work = [[one[key] for key in ("nodes", "macs", "fft_points")] for one in passes]
+    changes = [
+        row(one["pass"], "+", *(new - old for old, new in zip(before, after, strict=True)))
+        for one, before, after in zip(passes[1:], work, work[1:], strict=False)
+        if before != after
+    ]
+    return [
+        ("Pass", "Nodes", "MMAC", "FFT points"),
+        row("captured", "", *work[0]),
+        *changes,
+        row("compiled", "", *work[-1]),
+    ]
