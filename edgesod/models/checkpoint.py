@@ -11,8 +11,8 @@ import numpy as np
 from edgesod.data.preprocess import Preprocessing
 from edgesod.errors import InputError, some
 from edgesod.files import PathLike, write_whole
-from edgesod.models.registry import Network, find_network
-from edgesod.tensorfile import Arrays, is_safetensors, pack_arrays, read_arrays
+from edgesod.models.registry import COUNTER, CUSTOM, Network, find_network, is_custom
+from edgesod.tensorfile import Arrays, is_ours, is_safetensors, pack_arrays, read_arrays
 
 if TYPE_CHECKING:
     from torch import nn
@@ -28,6 +28,8 @@ class Checkpoint:
     tensors: Arrays
     #: How the weights came to be: data, epoch, validation score, credit.
     notes: dict[str, Any] = field(default_factory=dict)
+    #: From quantization-aware training: the largest magnitude that each layer's input keeps, by the layer's path.
+    ranges: dict[str, float] = field(default_factory=dict)
 
     @property
     def digest(self) -> str:
@@ -35,7 +37,7 @@ class Checkpoint:
         digest = hashlib.sha256()
         for name in sorted(self.tensors):
             digest.update(name.encode())
-            digest.update(self.tensors[name].astype(np.float32).tobytes())
+            digest.update(self.tensors[name].astype("c8" if np.iscomplexobj(self.tensors[name]) else "f4").tobytes())
         return digest.hexdigest()
 
     def save(self, path: Path) -> None:
@@ -45,6 +47,7 @@ class Checkpoint:
             "options": dict(self.network.options),
             "preprocessing": asdict(self.preprocessing),
             "notes": self.notes,
+            "ranges": self.ranges,
         }
         write_whole(path, pack_arrays("checkpoint", FORMAT_VERSION, header, self.tensors))
 
@@ -59,7 +62,8 @@ class Checkpoint:
         else:
             header, tensors = read_arrays(path, "checkpoint", FORMAT_VERSION)
             network = find_network(header["model"], header["size"], header.get("options"))
-            checkpoint = cls(network, Preprocessing.from_json(header["preprocessing"]), tensors, header["notes"])
+            preprocessing = Preprocessing.from_json(header["preprocessing"])
+            checkpoint = cls(network, preprocessing, tensors, header["notes"], header.get("ranges", {}))
         if spoiled := [name for name, tensor in tensors.items() if not np.isfinite(tensor).all()]:
             raise InputError(f"{path} holds NaN or infinite values, first in {spoiled[0]}.")
         return checkpoint
@@ -67,28 +71,47 @@ class Checkpoint:
     def load_into(self, net: "nn.Module") -> None:
         import torch
 
-        wanted = {name: tuple(tensor.shape) for name, tensor in net.state_dict().items()}
-        stored = {name: tensor.shape for name, tensor in self.tensors.items()}
+        wanted = {name: tuple(tensor.shape) for name, tensor in net.state_dict().items() if COUNTER not in name}
+        stored = {name: tensor.shape for name, tensor in self.tensors.items() if COUNTER not in name}
         if wrong := sorted(name for name in wanted.keys() | stored.keys() if wanted.get(name) != stored.get(name)):
             raise InputError(
                 f"These weights do not fit {self.network}: tensors are missing, extra or of another "
                 f"shape: {some(wrong)}."
             )
-        net.load_state_dict({name: torch.tensor(tensor) for name, tensor in self.tensors.items()})
+        net.load_state_dict({name: torch.tensor(tensor) for name, tensor in self.tensors.items()}, strict=False)
 
 
 def weights_of(net: "nn.Module") -> Arrays:
-    return {name: tensor.detach().cpu().numpy().copy() for name, tensor in net.state_dict().items()}
+    from edgesod.models.state_dicts import as_arrays
+
+    return as_arrays(net.state_dict())
+
+
+def _foreign_weights(network: Network, weights: PathLike) -> Checkpoint:
+    """A custom network's state dict: in a file or, for `SHIPPED`, in the module that was passed."""
+    from edgesod.models.state_dicts import as_arrays, read_state
+
+    if weights != SHIPPED:
+        return Checkpoint(network, network.preprocessing, as_arrays(read_state(Path(weights))))
+    if network.module is None:
+        raise InputError(f"Pass the weights of {network.name} as --weights FILE, or --untrained to time it only.")
+    return Checkpoint(network, network.preprocessing, weights_of(network.build((2, 2))))
 
 
 def find_weights(
-    model: str | None, size: str | None, weights: PathLike | None, options: Mapping[str, object] | None = None
+    model: "str | nn.Module | None",
+    size: str | None,
+    weights: PathLike | None,
+    options: Mapping[str, object] | None = None,
 ) -> tuple[Network, Checkpoint | None]:
     """The network meant, and its weights: a file, `SHIPPED`, or None. A file supplies what is not named."""
+    if model is not None and is_custom(model) and weights is not None and not is_ours(Path(weights)):
+        network = find_network(model, size, options)
+        return network, _foreign_weights(network, weights)
     if weights is None or weights == SHIPPED:
         if model is None:
             raise InputError("Name a network with --model, or pass a checkpoint with --weights.")
-        network = find_network(model, size or "edge", options)
+        network = find_network(model, size, options)
         if weights is None:
             return network, None
         if not network.shipped_weights.exists():
@@ -96,9 +119,12 @@ def find_weights(
                 f"No weights ship for {network}. Pass --weights FILE, or --untrained (weights=None) to time it only."
             )
         weights = network.shipped_weights
-    checkpoint = Checkpoint.read(Path(weights), model)
+    checkpoint = Checkpoint.read(Path(weights), model if isinstance(model, str) else None)
     own = checkpoint.network
-    named = find_network(model or own.name, size or own.size)
+    own.check_named(model, weights)
+    named = find_network(
+        own.name if model is None else model, size or (None if is_custom(model) or own.size == CUSTOM else own.size)
+    )
     if (named.name, named.size) == (own.name, own.size):
         named = find_network(own.name, own.size, {**own.options, **(options or {})})
     if named != own:

@@ -30,16 +30,16 @@ class Config:
 
 
 PAPER = Config(backbones.vgg16, (1, 1, 1, 1), 256, units=((768, 3), (512, 5), (384, 5), (256, 7)), light=False)
-EDGE = Config(backbones.mobilenet, (8, 4, 2, 1), 16, units=((64, 3), (48, 5), (32, 5), (16, 3)), light=True)
+EDGE = Config(backbones.mobilenet, (8, 4, 2, 1), 16, units=((64, 3), (48, 3), (32, 3), (16, 3)), light=True)
 
 
 def _pool(x: Tensor, factor: int) -> Tensor:
     return F.avg_pool2d(x, factor) if factor > 1 else x
 
 
-def _plain(*sides: tuple[int, int, int], separable: bool = False) -> nn.Sequential:
+def _plain(*sides: tuple[int, int, int]) -> nn.Sequential:
     """Convolutions (inputs, outputs, kernel) with ReLUs between them, and no bias or normalisation."""
-    layers = [layer for side in sides for layer in (conv(*side, separable, bias=False), nn.ReLU())]
+    layers = [layer for side in sides for layer in (conv(*side, bias=False), nn.ReLU())]
     return nn.Sequential(*layers[:-1])
 
 

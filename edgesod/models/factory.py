@@ -2,14 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 from torch import nn
 
 from edgesod.data.preprocess import Preprocessing
+from edgesod.errors import InputError
 from edgesod.files import PathLike
-from edgesod.models.checkpoint import SHIPPED, Checkpoint, find_weights
+from edgesod.models.checkpoint import SHIPPED, Checkpoint, find_weights, weights_of
 from edgesod.models.registry import Network
+from edgesod.models.released import load_released_backbone
+from edgesod.tensorfile import is_safetensors
 
 InputSize = int | tuple[int, int] | None
 
@@ -38,6 +42,24 @@ def assemble_repeatably(
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
         return assemble(network, checkpoint, input_size)
+
+
+def load_backbone(net: nn.Module, network: Network, source: PathLike) -> None:
+    """Take the backbone of a checkpoint, of `network`'s shipped one, or of the authors' pretrained encoder."""
+    if source != SHIPPED and Path(source).is_file() and not is_safetensors(Path(source)):
+        load_released_backbone(net, network, Path(source))
+        return
+    donor, checkpoint = find_weights(network.name if source == SHIPPED else None, network.size, source)
+    assert checkpoint is not None
+    own, given = (
+        {key: tensor for key, tensor in tensors.items() if key.startswith("backbone.")}
+        for tensors in (weights_of(net), checkpoint.tensors)
+    )
+    if not own or {key: tensor.shape for key, tensor in own.items()} != {
+        key: tensor.shape for key, tensor in given.items()
+    }:
+        raise InputError(f"{source} holds {donor}, whose backbone is not that of {network}.")
+    replace(checkpoint, network=network, tensors=weights_of(net) | given).load_into(net)
 
 
 def create_model(

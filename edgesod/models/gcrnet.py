@@ -24,7 +24,7 @@ class Config:
     #: These two run from the coarsest level on. A grid is the side of the square that keys are pooled to.
     widths: tuple[int, ...]
     grids: tuple[int, ...]
-    #: Separable convolutions, 1×1 reductions and heads, and deeper features convolved before they are resized.
+    #: 1×1 reductions and heads, and deeper features convolved before they are resized.
     light: bool
 
 
@@ -66,7 +66,7 @@ class Aggregation(nn.Module):
     def __init__(self, deep: int, width: int, grid: int, light: bool) -> None:
         super().__init__()
         self.light = light
-        block = partial(conv_bn, width, width, 3, separable=light)
+        block = partial(conv_bn, width, width, 3)
         first = chain(deep, (width, 3), light=True) if light else conv_bn(deep, width, 3)
         self.deep = nn.Sequential(first, block())  # W1, W2
         self.own, self.mask, self.mix, self.join, self.carry = (block() for _ in range(5))  # W3 to W7

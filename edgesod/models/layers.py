@@ -44,13 +44,13 @@ def chain(
     """A normalised convolution for each (width, kernel) of `steps`, with one activation at the very end.
 
     Such a chain is linear, so its hidden widths add little. The `light` form goes to the last width at once, and
-    then has one separable convolution if any step is spatial.
+    then has one more convolution if any step is spatial.
     """
     if light:
         outputs, kernel = steps[-1][0], max(kernel for _, kernel in steps)
         if kernel == 1 or inputs == outputs:
-            return conv_bn(inputs, outputs, kernel, activation, True, dilation)
-        return conv_bn(inputs, outputs, 1) + conv_bn(outputs, outputs, kernel, activation, True, dilation)
+            return conv_bn(inputs, outputs, kernel, activation, dilation=dilation)
+        return conv_bn(inputs, outputs, 1) + conv_bn(outputs, outputs, kernel, activation, dilation=dilation)
     layers = nn.Sequential()
     for outputs, kernel in steps:
         layers.extend([conv(inputs, outputs, kernel, dilation=dilation), nn.BatchNorm2d(outputs)])

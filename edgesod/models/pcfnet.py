@@ -7,7 +7,7 @@ docs/networks.md lists what the paper leaves open, and how the edge size differs
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -31,13 +31,15 @@ class Config:
     #: Hidden and output width of decoder units 4 down to 0.
     unit_widths: tuple[tuple[int, int], ...]
     gate_reduction: int
-    #: Split each 3×3 convolution into a depthwise and a 1×1 one, and make the heads 1×1.
-    separable: bool
+    #: 1×1 heads, and side maps that are scored at a quarter of the size.
+    light: bool
     align_corners: bool
     #: Divide the guided sum by the guide's area, so that it does not grow with the object or the image.
     guided_mean: bool
     #: Unit 0 predicts 2×2 pixels per position instead of running on an upsampled map.
     subpixel: bool
+    #: Split each 3×3 convolution into a depthwise and a 1×1 one.
+    separable: bool = False
 
 
 PAPER = Config(
@@ -47,7 +49,7 @@ PAPER = Config(
     fusion_activation=nn.LeakyReLU,
     unit_widths=((256, 256), (256, 256), (256, 256), (128, 128), (64, 32)),
     gate_reduction=16,
-    separable=False,
+    light=False,
     align_corners=True,
     guided_mean=False,
     subpixel=False,
@@ -59,7 +61,7 @@ EDGE = Config(
     fusion_activation=nn.ReLU,
     unit_widths=((64, 32), (32, 32), (32, 32), (32, 16), (16, 16)),
     gate_reduction=4,
-    separable=True,
+    light=True,
     align_corners=False,
     guided_mean=True,
     subpixel=True,
@@ -139,7 +141,7 @@ class DecoderUnit(nn.Module):
         self.body = nn.Sequential(
             *(conv_bn(*sides, 3, separable=config.separable) for sides in ((sum(inputs), widths[0]), widths))
         )
-        self.head = head(widths[1], 1 if config.separable else 3, subpixels)
+        self.head = head(widths[1], 1 if config.light else 3, subpixels)
 
     def forward(self, maps: list[Tensor], logits: Tensor) -> tuple[Tensor, Tensor]:
         guide = torch.sigmoid(logits)
@@ -159,7 +161,7 @@ class PCFNet(nn.Module):
         self.drf = nn.ModuleList(
             DynamicFusion(channels[i] + channels[i + 1], width, config) for i, width in enumerate(config.fusion_widths)
         )
-        self.head = head(channels[3], 1 if config.separable else 3)
+        self.head = head(channels[3], 1 if config.light else 3)
         skips = [*reversed(config.fusion_widths), channels[0]]
         deep = [channels[3], *(width for _, width in config.unit_widths)]
         self.units = nn.ModuleList(
@@ -185,11 +187,10 @@ class PCFNet(nn.Module):
             finest = self.final([grow(features, image)], grow(logits[0], image))[1]
         if not self.training:
             return grow(finest, image)
-        maps = supervised(
-            image, [finest, *logits], light=self.config.separable, align_corners=self.config.align_corners
-        )
+        maps = supervised(image, [finest, *logits], light=self.config.light, align_corners=self.config.align_corners)
         return maps._replace(congruency=congruency)
 
 
-def build(size: str, input_size: tuple[int, int], pretrained_backbone: bool) -> PCFNet:
-    return PCFNet({"edge": EDGE, "paper": PAPER}[size], input_size, pretrained_backbone)
+def build(size: str, input_size: tuple[int, int], pretrained_backbone: bool, **options: str) -> PCFNet:
+    config = replace(EDGE, separable=options["kernels"] == "separable") if size == "edge" else PAPER
+    return PCFNet(config, input_size, pretrained_backbone)

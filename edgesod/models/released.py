@@ -1,37 +1,20 @@
 """Reading a state dict that the authors' code saved. It is a pickle, so only tensors are taken from it."""
 
 import re
-import warnings
-from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from edgesod.errors import InputError, some
-from edgesod.models.registry import Network, find_network
+from edgesod.models.registry import COUNTER, Network, find_network
 from edgesod.models.released_names import RELEASES, Release
+from edgesod.models.state_dicts import State, as_arrays, read_state
 from edgesod.tensorfile import Arrays
-
-State = dict[str, Tensor]
-
-COUNTER = "num_batches_tracked"
 
 
 def _read(path: Path) -> State:
-    try:
-        with warnings.catch_warnings(), path.open("rb") as file:  # given a path, torch goes by its suffix
-            warnings.simplefilter("ignore")
-            stored = torch.load(file, "cpu", weights_only=True)
-    except Exception as error:  # the unpickler fails on damaged bytes with nearly any type
-        raise InputError(
-            f"{path} is neither an edgesod checkpoint nor a whole PyTorch state dict. If it holds a pickled model, "
-            "save its state_dict() instead: code in a file is never run."
-        ) from error
-    stored = stored.get("state_dict", stored) if isinstance(stored, Mapping) else None
-    if not isinstance(stored, Mapping) or not all(isinstance(tensor, Tensor) for tensor in stored.values()):
-        raise InputError(f"{path} holds something other than a state dict, which maps names to tensors.")
-    return {str(key).removeprefix("module."): value for key, value in stored.items() if COUNTER not in str(key)}
+    return {key: tensor for key, tensor in read_state(path).items() if COUNTER not in key}
 
 
 def _identify(state: State, model: str | None, path: Path) -> Network:
@@ -73,15 +56,15 @@ def read_released(path: Path, model: str | None) -> tuple[Network, Arrays]:
     with torch.device("meta"):
         wanted = network.build(network.preprocessing.size).state_dict()
     tensors = _translate(state, wanted, RELEASES[network.name], f"{path} does not fit {network}.")
-    return network, {key: (t.float() if t.dtype == torch.bfloat16 else t).numpy() for key, t in tensors.items()}
+    return network, as_arrays(tensors)
 
 
-def load_backbone(net: nn.Module, network: Network, path: Path) -> None:
+def load_released_backbone(net: nn.Module, network: Network, path: Path) -> None:
     """Start from the authors' pretrained encoder, a file whose keys lack the encoder's prefix and may be too many."""
     if network.size != "paper" or network.name not in ("udcnet", "dpuformer"):
-        raise InputError(f"--backbone-weights is for the paper size of udcnet and dpuformer, not for {network}.")
-    if not path.is_file():
-        raise InputError(f"There is no file at {path}.")
+        raise InputError(
+            f"For {network}, --backbone-weights takes a checkpoint that edgesod wrote, and {path} is none."
+        )
     state = {f"shared_encoder.{key.removeprefix('shared_encoder.')}": value for key, value in _read(path).items()}
     wanted = {key: tensor for key, tensor in net.state_dict().items() if key.startswith("backbone.")}
     problem = f"{path} does not fit the backbone of {network}."

@@ -13,6 +13,7 @@ from tensorboardX import SummaryWriter
 from edgesod.errors import InputError
 from edgesod.files import write_whole
 from edgesod.models.checkpoint import Checkpoint, weights_of
+from edgesod.training.qat import separate
 from edgesod.training.settings import Settings
 from edgesod.training.state import State, read_state, save_state
 from edgesod.training.trainer import Trainer
@@ -57,7 +58,8 @@ class RunFolder(ExitStack):
         *earlier, row = history
         if all(row["s_measure"] > other["s_measure"] for other in earlier):
             notes = {"data": data, "recipe": settings.to_json()["recipe"], "validation": row}
-            Checkpoint(settings.network, settings.preprocessing, weights_of(trainer.net), notes).save(self.path / BEST)
+            tensors, ranges = separate(weights_of(trainer.kept))
+            Checkpoint(settings.network, settings.preprocessing, tensors, notes, ranges).save(self.path / BEST)
         writer = csv.DictWriter(text := io.StringIO(), list(row))
         writer.writeheader()
         writer.writerows(history)

@@ -4,7 +4,7 @@ import ctypes
 import os
 import platform
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,22 +14,27 @@ import torch
 from edgesod.data.datasets import Dataset, Sample, open_dataset
 from edgesod.data.images import to_map
 from edgesod.data.preprocess import Preprocessing, resize
+from edgesod.data.sources import Reading
 from edgesod.errors import InputError, require_between
 from edgesod.evaluate.metrics import score_image, summarise
 from edgesod.files import PathLike
-from edgesod.models.checkpoint import find_weights
-from edgesod.models.factory import InputSize, assemble, sides
-from edgesod.models.released import load_backbone
+from edgesod.models.checkpoint import SHIPPED, find_weights
+from edgesod.models.factory import InputSize, assemble, load_backbone, sides
+from edgesod.models.registry import custom_options
 from edgesod.progress import log, track
-from edgesod.runtime.predictor import chunks, input_batch
+from edgesod.runtime.overlap import chunks
+from edgesod.runtime.predictor import input_batch
 from edgesod.training.folder import BEST, Row, RunFolder
 from edgesod.training.optimise import rate_share
 from edgesod.training.pairs import Batches, Pairs, read_labelled
 from edgesod.training.processes import join_group
+from edgesod.training.qat import add_quantizers
 from edgesod.training.recipes import make_recipe, read_values, usual_values
 from edgesod.training.settings import Settings, describe_images
 from edgesod.training.state import restore_state
 from edgesod.training.trainer import Trainer
+
+QAT_IMAGES = 64
 
 
 def _keep_freed_memory() -> None:
@@ -42,7 +47,7 @@ def _keep_freed_memory() -> None:
 def _train_epoch(trainer: Trainer, batches: Batches, epoch: int) -> Row:
     recipe, rank = trainer.recipe, trainer.group.rank
     torch.manual_seed(int(np.random.default_rng([recipe.seed, epoch, rank]).integers(2**31)))
-    trainer.net.train()
+    trainer.begin_epoch()
     supply = batches.of_epoch(epoch)
     total = waited = 0.0
     began = idle_since = time.perf_counter()
@@ -61,12 +66,12 @@ def _train_epoch(trainer: Trainer, batches: Batches, epoch: int) -> Row:
 
 @torch.no_grad()
 def _validate(trainer: Trainer, samples: list[Sample], preprocessing: Preprocessing) -> Row:
-    trainer.net.eval()
+    trainer.kept.eval()
     scores = []
     for chunk in chunks(track(samples, "validating"), 4):
         images, masks = zip(*map(read_labelled, chunk), strict=True)
         batch = torch.from_numpy(input_batch(images, preprocessing, len(images)))
-        logits = trainer.net(batch.to(trainer.group.device, memory_format=torch.channels_last))
+        logits = trainer.kept(batch.to(trainer.group.device, memory_format=torch.channels_last))
         for probability, mask in zip(logits.sigmoid().cpu().numpy(), masks, strict=True):
             scores.append(score_image(to_map(resize(probability[0], *mask.shape)), mask))
     summary = summarise(scores)
@@ -103,6 +108,11 @@ def _run(
         history.append(group.lead(finish_epoch))
 
 
+def _first_ranges(dataset: Dataset, preprocessing: Preprocessing) -> Iterator[torch.Tensor]:
+    for chunk in chunks(dataset.train[:QAT_IMAGES], 4):
+        yield torch.from_numpy(input_batch([sample.read()[0] for sample in chunk], preprocessing, len(chunk)))
+
+
 def train(
     model: str | None = None,
     *,
@@ -113,12 +123,19 @@ def train(
     weights: PathLike | None = None,
     backbone_weights: PathLike | None = None,
     input_size: InputSize = None,
+    bands: Sequence[int] | None = None,
+    range: Sequence[float] | None = None,
+    mean: Sequence[float] | None = None,
+    std: Sequence[float] | None = None,
+    output: int | str | None = None,
+    probabilities: bool = False,
     recipe: PathLike | None = None,
     overrides: Mapping[str, Any] | None = None,
     epochs: int | None = None,
     batch: int | None = None,
     seed: int | None = None,
     workers: int | None = None,
+    qat: bool = False,
     resume: bool = False,
 ) -> dict[str, Any]:
     """Train from an ImageNet backbone, or fine-tune `weights` (a path, or "shipped"). docs/training.md has the rest.
@@ -126,36 +143,46 @@ def train(
     `out` gets the logs and best.safetensors, the epoch with the highest validation S-measure. With `resume`, the run
     in `out` continues under its own settings. Returns the best epoch's row of the log.
     """
-    named = {key: value for key, value in {"epochs": epochs, "batch": batch, "seed": seed}.items() if value is not None}
+    named = {
+        key: value
+        for key, value in {"epochs": epochs, "batch": batch, "seed": seed, "qat": qat or None}.items()
+        if value is not None
+    }
     values = (read_values(recipe) if recipe else {}) | dict(overrides or {}) | named
+    options = {**(options or {}), **custom_options(mean, std, output, probabilities)}
     require_between("--workers", workers or 0, 0, 256)
     if weights is not None and backbone_weights is not None:
         raise InputError("Pass either --weights or --backbone-weights, not both.")
-    dataset = open_dataset(data)
+    reading = Reading.of(bands, range)
+    dataset = open_dataset(data, reading).tiled()
     if not dataset.validation:
         raise InputError(f"Training needs at least two training images, and {data} has {len(dataset.train)}.")
-    images = describe_images(dataset)
+    images = describe_images(dataset) + ("" if reading == Reading() else f" by {reading}")
 
     with join_group() as group, RunFolder(Path(out)) as folder:
         if state := group.lead(lambda: folder.claim(resume)):
             settings, history = Settings.from_json(state[0]["settings"]), state[0]["history"]
+            settings.network.check_named(model, folder.path)
             given = {"model": model, "size": size, "options": options, "input size": input_size and sides(input_size)}
             settings.check_unchanged(folder.path, given | {"images": images}, values)
-            trainer = Trainer(settings.network.build(settings.preprocessing.size), settings.recipe, group)
-            restore_state(state, trainer)
+            net = settings.network.build(settings.preprocessing.size)
         else:
-            network, start = find_weights(model, size, weights, options)
-            chosen = make_recipe(usual_values(network.name, network.size, start is not None) | values)
+            aware = str(values.get("qat")).lower() == "true"
+            network, start = find_weights(model, size, weights or (SHIPPED if aware else None), options)
+            chosen = make_recipe(usual_values(network.name, network.size, start is not None, aware) | values)
             torch.manual_seed(chosen.seed)
             # The first process's weights go to the others, so only it downloads.
             net, preprocessing = assemble(network, start, input_size, backbone_weights is None and group.rank == 0)
+            if network.size == "paper" and chosen.crop[0] < max(preprocessing.size):
+                raise InputError(f"{network} trains on whole images, and takes no crop.")
             if backbone_weights is not None:
-                load_backbone(net, network, Path(backbone_weights))
-            settings, history, trainer = (
-                Settings(network, preprocessing, images, chosen),
-                [],
-                Trainer(net, chosen, group),
-            )
+                load_backbone(net, network, backbone_weights)
+            settings, history = Settings(network, preprocessing, images, chosen), []
+        if settings.recipe.qat:
+            add_quantizers(net, _first_ranges(dataset, settings.preprocessing))
+        trainer = Trainer(net, settings.recipe, group)
+        if state:
+            restore_state(state, trainer)
         if workers is None:  # a CPU has no core to spare, and a GPU must not wait
             cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
             workers = min(cores, 8) if group.device.type == "cuda" else 0

@@ -3,8 +3,10 @@
 import math
 
 import torch
+from timm.optim.muon import Muon
 from torch import nn
 
+from edgesod.training.qat import QUANTIZER
 from edgesod.training.recipes import Recipe
 
 
@@ -12,7 +14,10 @@ def make_optimizer(net: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
     """Each group keeps its highest rate as `peak`. Biases and normalisations do not decay."""
     members: dict[tuple[bool, bool], list[nn.Parameter]] = {}
     for name, parameter in net.named_parameters():
-        members.setdefault((name.startswith("backbone."), parameter.ndim > 1), []).append(parameter)
+        if parameter.requires_grad:
+            members.setdefault((name.startswith("backbone.") and QUANTIZER not in name, parameter.ndim > 1), []).append(
+                parameter
+            )
     groups = [
         {
             "params": parameters,
@@ -21,6 +26,8 @@ def make_optimizer(net: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
         }
         for (backbone, decays), parameters in members.items()
     ]
+    if recipe.optimizer == "muon":
+        return Muon(groups, momentum=0.9, nesterov=True, normalize_spatial=False, betas=(0.9, 0.99))
     if recipe.optimizer == "sgd":
         return torch.optim.SGD(groups, momentum=0.9, foreach=True)
     return (torch.optim.AdamW if recipe.optimizer == "adamw" else torch.optim.Adam)(groups, fused=True)

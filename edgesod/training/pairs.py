@@ -53,7 +53,8 @@ class Pairs(Dataset[tuple[Floats, Floats]]):
 
     def __getitem__(self, draw: Draw) -> tuple[Floats, Floats]:
         rgb, mask = self._decoded.get(draw[2]) or self._read(draw[2])
-        return augment(rgb, mask, self.preprocessing, self.recipe, np.random.default_rng([self.recipe.seed, *draw]))
+        rng = np.random.default_rng([self.recipe.seed, *draw])
+        return augment(rgb, mask, self.preprocessing, self.recipe, rng, draw[0])
 
 
 class Batches:
@@ -61,6 +62,7 @@ class Batches:
 
     def __init__(self, pairs: Pairs, group: Group, workers: int) -> None:
         self._count, self._seed, self._group = len(pairs.samples), pairs.recipe.seed, group
+        self._passes = pairs.recipe.passes
         if pairs.recipe.batch % group.size or pairs.recipe.batch < 2 * group.size:
             raise InputError(
                 f"A batch of {pairs.recipe.batch} does not give {group.size} processes equal shares of at least two "
@@ -78,12 +80,13 @@ class Batches:
         )
 
     def __len__(self) -> int:
-        return math.ceil(self._count / (self._share * self._group.size))
+        return math.ceil(self._passes * self._count / (self._share * self._group.size))
 
     def of_epoch(self, epoch: int) -> Iterator[list[Tensor]]:
-        order = np.random.default_rng([self._seed, epoch]).permutation(self._count)
+        rng = np.random.default_rng([self._seed, epoch])
+        order = np.concatenate([rng.permutation(self._count) for _ in range(self._passes)])
         places = np.arange(len(self) * self._group.size * self._share).reshape(len(self), self._group.size, -1)
         own = places[:, self._group.rank].tolist()
-        self._draws[:] = [[(epoch, place, int(order[place % self._count])) for place in batch] for batch in own]
+        self._draws[:] = [[(epoch, place, int(order[place % len(order)])) for place in batch] for batch in own]
         for batch in self._loader:
             yield [one.to(self._group.device, memory_format=torch.channels_last, non_blocking=True) for one in batch]

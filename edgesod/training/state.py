@@ -18,7 +18,9 @@ State = tuple[dict[str, Any], Arrays]
 def save_state(path: Path, header: dict[str, Any], trainer: Trainer) -> None:
     arrays = {f"net/{name}": array for name, array in weights_of(trainer.net).items()}
     for index, slots in trainer.optimizer.state_dict()["state"].items():
-        arrays |= {f"optimizer/{index}/{slot}": tensor.cpu().numpy() for slot, tensor in slots.items()}
+        arrays |= {f"optimizer/{index}/{slot}": torch.as_tensor(x).cpu().numpy() for slot, x in slots.items()}
+    if trainer.kept is not trainer.net:
+        arrays |= {f"average/{name}": array for name, array in weights_of(trainer.kept).items()}
     write_whole(path, pack_arrays(KIND, FORMAT_VERSION, header | {"scaler": trainer.scaler.state_dict()}, arrays))
 
 
@@ -29,6 +31,8 @@ def read_state(path: Path) -> State:
 def restore_state(state: State, trainer: Trainer) -> None:
     (header, arrays), net, optimizer = state, trainer.net, trainer.optimizer
     net.load_state_dict({name: torch.tensor(arrays[f"net/{name}"]) for name in net.state_dict()})
+    if trainer.kept is not net:
+        trainer.kept.load_state_dict({name: torch.tensor(arrays[f"average/{name}"]) for name in net.state_dict()})
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     slots: dict[int, dict[str, torch.Tensor]] = {}
     for key, array in arrays.items():

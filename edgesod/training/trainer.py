@@ -2,12 +2,15 @@
 
 import math
 from contextlib import nullcontext
+from copy import deepcopy
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from edgesod.errors import InputError
+from edgesod.models.backbones import Backbone
 from edgesod.models.outputs import Supervised
 from edgesod.training.losses import LOSSES, iou_loss
 from edgesod.training.optimise import make_optimizer, rate_share
@@ -36,11 +39,24 @@ class Trainer:
     def __init__(self, net: nn.Module, recipe: Recipe, group: Group) -> None:
         self.net = net.to(group.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.recipe, self.group = recipe, group
+        backbone = getattr(net, "backbone", nn.Identity())
+        parts = [backbone.stem, *backbone.stages] if isinstance(backbone, Backbone) else [backbone]
+        frozen = nn.ModuleList(parts[: recipe.frozen]).requires_grad_(False)
+        self._as_in_use = nn.ModuleList([backbone, frozen] if recipe.frozen_statistics else frozen)
+        #: What is validated and saved: the network, or the running average of its weights.
+        self.kept = deepcopy(net) if recipe.average else net
+        self._pairs = [
+            [one for one in part.state_dict().values() if one.is_floating_point()] for part in (self.kept, net)
+        ]
         self.optimizer = make_optimizer(net, recipe)
         self._dtype = _narrow_type(recipe.mixed_precision, group.device)
         self.scaler = torch.GradScaler(group.device.type, enabled=self._dtype == torch.float16)
         # A loss that is not the network's own may leave a head unused.
         self._shared = DistributedDataParallel(net, find_unused_parameters=True) if group.size > 1 else None
+
+    def begin_epoch(self) -> None:
+        self.net.train()
+        self._as_in_use.eval()
 
     def _gradients(self, images: Tensor, masks: Tensor, epoch: float) -> Tensor:
         count = min(math.ceil(len(images) / self.recipe.chunk), len(images) // 2)  # normalisation needs two images
@@ -74,4 +90,6 @@ class Trainer:
             nn.utils.clip_grad_value_(learnt, self.recipe.clip_value, foreach=True)
         self.scaler.step(self.optimizer)
         self.scaler.update()
+        if self.kept is not self.net:
+            get_ema_multi_avg_fn(self.recipe.average)(self._pairs[0], self._pairs[1], 0)
         return loss
