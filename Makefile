@@ -29,5 +29,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/.installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -e ".[dev,rtx]"
+	$(BIN)/pip install -e ".[dev,qat,rtx]"
 	touch $@ .venv/.installed

@@ -21,7 +21,7 @@ from edgesod.evaluate.agreement import distances
 from edgesod.evaluate.timing import describe_device, time_calls
 from edgesod.runtime.onnx_backend import OnnxBackend
 from edgesod.runtime.predictor import Predictor, input_batch
-from edgesod.steps.judge import TorchBackend
+from edgesod.steps.compile import TorchBackend
 
 
 @click.command(help=__doc__)

@@ -16,12 +16,14 @@ _HOMES = {
     "build": "board.build",
     "create_model": "models.factory",
     "doctor": "board.doctor",
+    "dry_run": "pipeline",
     "evaluate_bundle": "evaluate.scoring",
     "evaluate_maps": "evaluate.scoring",
     "export": "pipeline",
     "list_models": "models.catalogue",
     "load": "runtime.predictor",
-    "predict_files": "runtime.folders",
+    "predict_files": "field.predict",
+    "write_report": "comparison",
     "train": "training.loop",
 }
 __all__ = list(_HOMES)
@@ -30,15 +32,17 @@ if TYPE_CHECKING:
     from edgesod.benchmark import bench as bench
     from edgesod.board.build import build as build
     from edgesod.board.doctor import doctor as doctor
+    from edgesod.comparison import write_report as write_report
     from edgesod.errors import DeviceError as DeviceError
     from edgesod.errors import InputError as InputError
     from edgesod.evaluate.drift import OverBudgetError as OverBudgetError
     from edgesod.evaluate.scoring import evaluate_bundle as evaluate_bundle
     from edgesod.evaluate.scoring import evaluate_maps as evaluate_maps
+    from edgesod.field.predict import predict_files as predict_files
     from edgesod.models.catalogue import list_models as list_models
     from edgesod.models.factory import create_model as create_model
+    from edgesod.pipeline import dry_run as dry_run
     from edgesod.pipeline import export as export
-    from edgesod.runtime.folders import predict_files as predict_files
     from edgesod.runtime.predictor import load as load
     from edgesod.training.loop import train as train
 

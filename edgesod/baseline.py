@@ -8,13 +8,11 @@ import torch
 
 from edgesod.bundle import Bundle
 from edgesod.data.images import Floats
-from edgesod.errors import InputError
 from edgesod.evaluate.reference import Reference
 from edgesod.files import PathLike
-from edgesod.models.checkpoint import SHIPPED, find_weights
-from edgesod.models.factory import assemble_repeatably
 from edgesod.runtime.onnx_backend import Backend
 from edgesod.runtime.predictor import Predictor
+from edgesod.steps.subject import Subject
 
 DEVICE = "cuda"
 torch_tensorrt = import_module("torch_tensorrt")
@@ -37,11 +35,8 @@ class _Compiled:
 def torch_tensorrt_baseline(bundle: Bundle, weights: PathLike | None) -> tuple[Backend | None, dict[str, Any]]:
     """It runs in FP16 beside an INT8 bundle, since its own INT8 needs a quantizer. Its failure is a result too."""
     manifest = bundle.manifest
-    source = (weights or SHIPPED) if manifest["trained"] else None
-    network, checkpoint = find_weights(manifest["model"], manifest["size"], source, manifest["options"])
-    if checkpoint and checkpoint.digest != manifest["weights"]["digest"]:
-        raise InputError(f"{bundle.path} was exported from other weights than {source}. Pass those as --weights.")
-    net, preprocessing = assemble_repeatably(network, checkpoint, bundle.preprocessing.size)
+    subject = Subject.behind(bundle, weights)
+    net, preprocessing = subject.module.net, subject.reference.preprocessing
     half, reference = manifest["precision"] != "fp32", Reference.read(bundle)
     facts = {"name": f"Torch-TensorRT {torch_tensorrt.__version__}", "precision": "fp16" if half else "fp32"}
     try:

@@ -39,3 +39,12 @@ def read_arrays(path: Path, kind: str, version: int) -> tuple[dict[str, Any], Ar
         raise InputError(
             f"{path} is truncated, or is not a safetensors file ({error}). Pass a {kind} that edgesod wrote."
         ) from error
+
+
+def is_ours(path: Path) -> bool:
+    """Whether `pack_arrays` wrote this file."""
+    try:
+        with safe_open(path, "numpy") as file:
+            return "edgesod" in (file.metadata() or {})
+    except (SafetensorError, OSError):
+        return False

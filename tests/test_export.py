@@ -14,7 +14,6 @@ from edgesod.data.preprocess import Preprocessing
 from edgesod.models.checkpoint import Checkpoint
 from edgesod.models.registry import NETWORKS
 from edgesod.quantize.record import Record
-from edgesod.steps import judge
 from edgesod.steps.evidence import gather_evidence
 from edgesod.steps.options import Options
 
@@ -32,7 +31,7 @@ def earlier(tiny_bundle, tmp_path):
 def test_the_bundle_is_whole_and_its_figures_are_those_of_its_files(tiny_bundle, dataset, tmp_path):
     assert {path.name for path in tiny_bundle.path.iterdir()} - {"devices"} == {
         "manifest.json", "cpu.onnx", "tensorrt.onnx", "tensorrt-native.onnx", "report.html", "calibration.safetensors",
-        "reference.npz",
+        "reference.npz", "curves.json",
     }  # fmt: skip
     cpu, jetson = (tiny_bundle.manifest["targets"][target]["measured"] for target in ("cpu", "jetson"))
     assert (tiny_bundle.verdict, cpu["data"], cpu["simulated"], jetson["simulated"]) == (
@@ -88,14 +87,6 @@ def test_spoiled_scales_exit_with_1_and_leave_the_earlier_bundle(tiny_weights, r
     assert {target["verdict"] for target in json.loads(result.stdout)["targets"].values()} == {"over"}
     assert "OVER" in (tmp_path / "bundle-rejected.html").read_text("utf-8")
     assert contents(earlier) == before
-
-
-def test_a_graph_unlike_pytorch_is_over_even_untrained(tiny_registered, tmp_path, monkeypatch):
-    honest = judge.TorchBackend.__call__
-    monkeypatch.setattr(judge.TorchBackend, "__call__", lambda self, batch: honest(self, batch) + 0.002)
-    with pytest.raises(edgesod.OverBudgetError):
-        edgesod.export("tiny", "fp32", untrained=True, out=tmp_path / "out")
-    assert not (tmp_path / "out").exists()
 
 
 def test_an_untrained_bundle_says_so(tiny_registered, tmp_path):

@@ -73,6 +73,19 @@ def pairs_option(flag: str, name: str, help_text: str) -> Callable[[Callable[...
     return click.option(flag, name, multiple=True, metavar="KEY=VALUE", callback=parse, help=help_text)
 
 
+class Numbers(click.ParamType[tuple[float, ...]]):
+    name = "N,N"
+
+    def __init__(self, kind: type[float]) -> None:
+        self.kind = kind
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> tuple[float, ...]:
+        try:
+            return tuple(map(self.kind, value.split(",")))
+        except ValueError:
+            self.fail(f"{value!r} is not a list of numbers with commas between them.", param, ctx)
+
+
 class InputSize(click.ParamType[tuple[int, int]]):
     name = "N|HxW"
 

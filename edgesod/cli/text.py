@@ -64,10 +64,49 @@ def export(manifest: Result) -> str:
     return "\n".join(lines)
 
 
+def dry_run(result: Result) -> str:
+    from edgesod.report.findings import savings
+
+    rows = [("module", "operator", "input", "CPU", "Jetson, native", "Jetson, plugins")]
+    for module, kind, sides, *forms in (row.values() for row in result["operators"]):
+        rows.append((module, kind, "x".join(map(str, sides)), *forms))
+    return "\n\n".join(
+        [
+            f"{result['model']}, input {'x'.join(map(str, result['input_shape']))}",
+            _table(rows) if len(rows) > 1 else "It has no special operator.",
+            _table(savings(result["passes"])),
+            "The float graph is within {error:.1e} of PyTorch. Nothing was written.".format(**result["float_match"]),
+        ]
+    )
+
+
+def report(result: Result) -> str:
+    lines = []
+    for front in result["fronts"]:
+        rows = [
+            ("*" * row["on_front"], row["label"], f"S {row['s_measure']:.4f}", f"{row['p50_ms']:.1f} ms")
+            for row in front["rows"]
+        ]
+        lines += ["{device}; {data}".format(**front), _table(rows), *filter(None, [front["advice"]]), ""]
+    return "\n".join([*lines, *result["notes"], "Report: {html}, {csv}, {json}".format(**result["files"])])
+
+
 def prediction(result: Result) -> str:
-    maps = f"{result['written']} map{'s' * (result['written'] != 1)}"
-    skipped = f", and skipped {len(result['failed'])}" if result["failed"] else ""
-    return f"{result['model']} on {result['backend']}: wrote {maps} to {result['out']}{skipped}."
+    counts = {
+        "one_pass": "{} in one pass",
+        "tiled": f"{{}} in tiles of {result['tile']} pixels",
+        "up_to_date": "{} up to date already",
+    }
+    parts = [text.format(result[key]) for key, text in counts.items() if result[key]]
+    parts += [f"{len(result['failed'])} failed"] * bool(result["failed"])
+    lines = ["{model} on {backend}: {0}. Results are in {out}.".format(", ".join(parts) or "no frames", **result)]
+    for scene in result["scenes"]:
+        mode = f"tiles of {scene['tile']} pixels" if scene["tile"] else "one pass"
+        bands = ",".join(map(str, scene["bands"]))
+        lines.append(f"  {scene['input']}: {mode}, bands {bands}, range {scene['range'][0]:g},{scene['range'][1]:g}")
+    return "\n".join(
+        [*lines, *("  {out}: {frames} frames, {dropped} dropped".format(**one) for one in result["videos"])]
+    )
 
 
 def metrics(result: Result) -> str:

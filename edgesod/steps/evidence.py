@@ -7,10 +7,11 @@ from pathlib import Path
 from edgesod.data.datasets import Dataset, open_dataset
 from edgesod.data.generated import scenes
 from edgesod.data.preprocess import Preprocessing
+from edgesod.data.sources import Reading
 from edgesod.errors import InputError
 from edgesod.evaluate.drift import Readable
 from edgesod.files import PathLike
-from edgesod.models.registry import Network
+from edgesod.models.registry import CUSTOM, Network
 from edgesod.quantize.record import Record
 from edgesod.steps.options import Options
 
@@ -57,6 +58,7 @@ def gather_evidence(
     data: PathLike | None,
     calibration: PathLike | None,
     options: Options,
+    reading: Reading = Reading(),
 ) -> Evidence:
     """`weights` is the checkpoint's digest, or None for an untrained network."""
     if weights is None:
@@ -64,13 +66,14 @@ def gather_evidence(
             raise InputError("An untrained network has no accuracy to calibrate for. Drop --data and --calibration.")
         return Evidence((), GENERATED, calibration=scenes(4))
     path = network.shipped_record if calibration is None else Path(calibration)
-    record = Record.read(path) if calibration is not None or path.exists() else None
+    record = Record.read(path) if calibration is not None or (network.size != CUSTOM and path.exists()) else None
     mismatch = record.mismatch(weights, preprocessing) if record else "does not exist"
     if mismatch and calibration is not None:
         raise InputError(f"The calibration record {calibration} {mismatch}. Pass --data DIR instead, to calibrate.")
     record = None if mismatch else record
     if data is not None:
-        return _from_dataset(open_dataset(data), record, calibration is not None, options)
+        dataset = open_dataset(data, reading).tiled(options.calibration_images)
+        return _from_dataset(dataset, record, calibration is not None, options)
     if options.precision == "int8" and (record is None or record.data == GENERATED):
         why = f"The shipped record for {network} {mismatch}" if mismatch else f"{path} comes from {GENERATED}"
         raise InputError(

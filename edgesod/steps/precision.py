@@ -1,6 +1,7 @@
 """From images to a record, and from the record to each target's graphs."""
 
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import asdict
 from functools import partial
 
 import onnx_ir as ir
@@ -14,7 +15,9 @@ from edgesod.quantize.regions import layers
 from edgesod.quantize.scales import Calibration
 from edgesod.quantize.search import choose, search
 from edgesod.runtime.onnx_backend import Backend
-from edgesod.runtime.predictor import Predictor, chunks, input_batch
+from edgesod.runtime.overlap import chunks
+from edgesod.runtime.predictor import Predictor, input_batch
+from edgesod.steps.compile import Compiled
 from edgesod.steps.evidence import Evidence
 from edgesod.steps.options import Options
 from edgesod.steps.targets import Lowered, lower
@@ -32,10 +35,10 @@ def make_record(model: ir.Model, reference: Predictor, weights: str | None, evid
 
 
 def lower_targets(
-    model: ir.Model, reference: Predictor, record: Record | None, evidence: Evidence, options: Options
+    compiled: Compiled, reference: Predictor, record: Record | None, evidence: Evidence, options: Options
 ) -> list[Lowered]:
     """Each target's graphs. With images to search on, new INT8 plans go into `record`; else its own are used."""
-    calibration = Calibration(record.tensors if record else {}, options.method)
+    model, calibration = compiled.graph, Calibration(record.tensors if record else {}, options.method, compiled.learned)
     if record is None or options.precision != "int8":
         return [lower(model, target, options.precision, calibration) for target in options.targets]
 
@@ -47,7 +50,9 @@ def lower_targets(
     for target in options.targets:
         if probes:
             log.info(f"Searching for layers to keep in float ({target}).")
-            record.plans[target] = search(list(layers(model.graph)), partial(trial, target), probes, options.max_drop)
+            found = search(list(layers(model.graph)), partial(trial, target), probes, options.max_drop)
+            record.plans[target], record.sensitivity[target] = found
         in_float = choose(record.plans[target], options.max_drop).in_float if target in record.plans else []
         lowered.append(lower(model, target, "int8", calibration, in_float))
+        lowered[-1].facts["sensitivity"] = list(map(asdict, record.sensitivity.get(target, [])))
     return lowered

@@ -7,6 +7,7 @@ from typing import Any
 import onnx_ir as ir
 
 from edgesod.bundle import CPU_GRAPH, NATIVE_GRAPH, PLUGIN_GRAPH
+from edgesod.compiler.chunk_attention import chunk_attention
 from edgesod.compiler.lower_special import expand_special, mark_plugins
 from edgesod.compiler.pool_on_cpu import pool_on_cpu
 from edgesod.graph import DOMAIN, macs, serialise
@@ -54,6 +55,7 @@ def lower(
     model, facts = source.clone(), {}
     if target == "cpu":
         pool_on_cpu(model)
+        chunk_attention(model)
         if precision == "int8":
             facts = _int8_facts(source, in_float)
             insert_cpu_qdq(model, calibration, in_float)
