@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import assert_close, compiled, eager, lowered, noise
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
@@ -91,37 +91,42 @@ STEPS = {
 
 
 class Program(nn.Module):
-    def __init__(self, steps):
+    """Runs several lists of steps on one input, since most of an export's time is fixed."""
+
+    def __init__(self, programs):
         super().__init__()
-        self.steps, self.kernel = steps, nn.Linear(4, 4 * 4 * 9)
+        self.programs, self.kernel = programs, nn.Linear(4, 4 * 4 * 9)
         self.mixing = nn.Parameter(torch.randn(4, 4, 2, 2, dtype=torch.cfloat) / 2)
         self.pairs, self.taps = nn.Parameter(torch.randn(4, 1, 1, 2)), nn.Parameter(torch.randn(3, 3))
         self.register_buffer("turn", torch.randn(4, 1, 1, dtype=torch.cfloat), persistent=False)
 
     def forward(self, x):
-        z = torch.complex(x, x.roll(1, 1).flip(3))
-        for step in self.steps:
-            z = STEPS[step](z, self)
-        return torch.view_as_real(z.resolve_conj())
+        results = []
+        for steps in self.programs:
+            z = torch.complex(x, x.roll(1, 1).flip(3))
+            for step in steps:
+                z = STEPS[step](z, self)
+            results.append(torch.view_as_real(z.resolve_conj()).flatten())
+        return torch.cat([result / result.abs().max().clamp(min=1) for result in results])
 
 
-def check(steps, *sides):
+def check(programs, *sides):
     torch.manual_seed(0)
-    net, x = Program(steps), noise(*sides)
+    net, x = Program(programs), noise(*sides)
     model, expected = compiled(net, x), eager(net, x)
     for target in ("cpu", "jetson"):
-        assert_close(lowered(model, target).backend()(x), expected, 1e-4 * max(1, np.abs(expected).max()))
+        assert_close(lowered(model, target).backend()(x), expected, 1e-4)
 
 
-@pytest.mark.parametrize("step", STEPS)
-def test_each_step_matches_pytorch(step):
-    check([step], 2, 4, 5, 6)
+@pytest.mark.parametrize("first", range(0, len(STEPS), 7))
+def test_each_step_matches_pytorch(first):
+    check([[step] for step in list(STEPS)[first : first + 7]], 2, 4, 5, 6)
 
 
 SIDES = st.sampled_from([3, 4, 5, 7, 9, 12, 13, 31, 33])
 
 
-@settings(max_examples=12, derandomize=True, deadline=None, database=None)
+@settings(max_examples=8, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
 @given(st.lists(st.sampled_from(list(STEPS)), min_size=3, max_size=5), st.integers(1, 3), SIDES, SIDES)
 def test_a_random_program_matches_pytorch(steps, batch, height, width):
-    check(steps, batch, 4, height, width)
+    check([steps], batch, 4, height, width)

@@ -143,8 +143,18 @@ def _einsum(equation: str, tensors: Sequence[Tensor], path: object = None) -> Te
     return _bilinear(partial(torch.einsum, equation), *tensors)
 
 
+def _frequencies(n: int, d: float = 1.0, *, onesided: bool, **_: object) -> Tensor:
+    steps = torch.arange(n // 2 + 1 if onesided else n)
+    return (steps if onesided else torch.where(2 * steps < n, steps, steps - n)) / (n * d)
+
+
+#: Real operators of torch.fft that ONNX lacks.
+HELPERS: dict[Any, Callable[..., Any]] = {
+    aten.fft_fftfreq.default: partial(_frequencies, onesided=False),
+    aten.fft_rfftfreq.default: partial(_frequencies, onesided=True),
+}
 #: Taken ahead of dispatch, which would break them into steps that cost more.
-SHORTCUTS: dict[Any, Callable[..., Any]] = {
+SHORTCUTS: dict[Any, Callable[..., Any]] = HELPERS | {
     aten.real.default: lambda z: _pair(z)[0],
     aten.imag.default: lambda z: z.im,
     aten.conj.default: _conjugate,

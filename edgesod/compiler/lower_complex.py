@@ -12,7 +12,7 @@ from torch.export import ExportedProgram
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_flatten, tree_map_only
 
-from edgesod.compiler.complex_rules import SHORTCUTS, ComplexTensor, OnPairs
+from edgesod.compiler.complex_rules import HELPERS, SHORTCUTS, ComplexTensor, OnPairs
 from edgesod.compiler.origins import first_line, origin
 from edgesod.errors import InputError
 
@@ -104,7 +104,8 @@ def lower_complex(program: ExportedProgram) -> ExportedProgram:
     graph = program.graph
     lowered: dict[fx.Node, Lowered] = {}
     for node in list(graph.nodes):
-        if not _is_complex(node) and not any(source in lowered for source in node.all_input_nodes):
+        touched = _is_complex(node) or any(source in lowered for source in node.all_input_nodes)
+        if not touched and node.target not in HELPERS:
             continue
         try:
             if node.op == "placeholder":
