@@ -40,6 +40,12 @@ def operand(node: ir.Node, index: int) -> ir.Value:
     return value
 
 
+def producer(value: ir.Value) -> ir.Node:
+    node = value.producer()
+    assert node is not None
+    return node
+
+
 def constant(value: ir.Value | None) -> NDArray[Any] | None:
     return None if value is None or value.const_value is None else value.const_value.numpy()
 

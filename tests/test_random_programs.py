@@ -1,6 +1,5 @@
 """What researchers write with torch.fft and complex tensors, one step at a time and in random programs."""
 
-import numpy as np
 import pytest
 import torch
 from helpers import assert_close, compiled, eager, lowered, noise

@@ -56,6 +56,7 @@ def export(manifest: Result) -> str:
             named = f": {', '.join(kept[:4])}{', ...' if len(kept) > 4 else ''}" if kept else ""
             share = f"{result['int8_layers']} layers in INT8 ({result['int8_mac_share']:.1%} of MACs)"
             lines.append(f"  {share}, {len(kept)} kept in float for accuracy{named}")
+            lines += [f"  {len(slower)} kept in float for speed"] if (slower := result["slower_layers"]) else []
         times = [f"{key.upper()} {time['p50_ms']:.1f} ms" for key, time in result.get("latency", {}).items()]
         lines.append(f"  latency: {', '.join(times) or 'not measured'}")
     lines += filter(None, ["\n" + findings.explain(manifest), findings.advice(manifest)])

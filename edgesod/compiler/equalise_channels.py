@@ -7,18 +7,24 @@ pay in the rounding of its own weights, so it takes the square root.
 
 A residual sum is scaled likewise, but its skip input then needs a layer of its own, so only a very uneven one is.
 
+Where other operators read an uneven map too, its depthwise readers get an even copy of their own. They suffer most
+from a shared scale, since each of their outputs sees one channel, and the next normalisation amplifies a narrow one.
+
 Calibration records describe the graph after this pass. Changing its factors needs a migration for them.
 """
 
 import numpy as np
 import onnx_ir as ir
 
+from edgesod.compiler.convolutions import Convolution
 from edgesod.data.images import Floats
-from edgesod.graph import Builder, constant, name, only_consumer, operand, shape, tidy, typed, weights
+from edgesod.graph import Builder, constant, name, only_consumer, operand, producer, shape, tidy, typed, weights
 
 DEVIATIONS, MAX_GAIN = 4, 32
 #: The ratio of the widest channel to the median one from which a sum is worth another layer.
 UNEVEN = 8
+#: The same for a copy, against the channel that this share of the others is narrower than.
+NARROW = 0.1
 
 #: A convolution, and the first of its input channels that the map supplies.
 Reader = tuple[ir.Node, int]
@@ -77,9 +83,45 @@ def _multiply(reader: Reader, share: Floats, op: Builder) -> None:
     conv.replace_input_with(1, op.value(grouped.reshape(kernel.shape)))
 
 
+def _copy(value: ir.Value, op: Builder, tag: str) -> ir.Value:
+    """The value once more, from the input of its normalised 1×1 convolution; or itself, if it is no such result."""
+    norm = value.producer()
+    conv = Convolution.of(operand(norm, 0).producer()) if norm and norm.op_type == "BatchNormalization" else None
+    if norm is None or conv is None or not conv.is_pointwise:
+        return value
+    again = op(norm.op_type, conv.emit(op), *norm.inputs[1:], epsilon=norm.attributes.get_float("epsilon", 1e-5))
+    return typed(again, shape(value), label=f"{name(value)}.{tag}")
+
+
+def _copy_for_depthwise(node: ir.Node, op: Builder) -> None:
+    value = node.outputs[0]
+    own = [
+        user for user in value.consumers() if (conv := Convolution.of(user)) and conv.kernel.shape[1] == 1 < conv.group
+    ]
+    reach = _reach(value) if 0 < len(own) < len(value.consumers()) else None
+    if reach is None or reach.max() <= UNEVEN * np.quantile(reach, NARROW):
+        return
+    share = np.maximum(reach / reach.max(), 1 / MAX_GAIN)
+    if node.op_type == "Add" and all(shape(one) == shape(value) for one in node.inputs):
+        parts = [operand(node, index) for index in (0, 1)]
+        parts = [_copy(part, op, "copy") if only_consumer(part) else part for part in parts]
+        even = typed(op("Add", *parts), shape(value), label=f"{name(value)}.even")
+        for index in (0, 1):
+            _divide(producer(even), index, share, op)
+    elif (even := _copy(value, op, "even")) is not value:
+        _divide_normalised(producer(even), share, op)
+    else:
+        return
+    for reader in own:
+        reader.replace_input_with(0, even)
+        _multiply((reader, 0), share, op)
+
+
 def equalise_channels(model: ir.Model) -> None:
-    op = Builder(model.graph)
-    for node in list(model.graph):
+    op, nodes = Builder(model.graph), list(model.graph)
+    for node in nodes:
+        _copy_for_depthwise(node, op)
+    for node in nodes:
         value, is_sum = node.outputs[0], node.op_type == "Add"
         reach = _reach(value, rectified=all(user.op_type == "Relu" for user in value.consumers()))
         if reach is None or (widest := reach.max()) <= 0 or not (readers := _readers(value)):

@@ -11,7 +11,7 @@ from edgesod.compiler.lower_special import expand_special
 from edgesod.data.images import Floats
 from edgesod.errors import InputError
 from edgesod.graph import MOVES, Builder, is_float, name, operand, serialise, tidy, typed
-from edgesod.quantize.cpu_qdq import quantized_values
+from edgesod.quantize.cpu_regions import quantized_values
 from edgesod.quantize.regions import layers
 from edgesod.quantize.statistics import Statistics
 from edgesod.quantize.tensorrt_qdq import quantized_inputs

@@ -2,6 +2,7 @@
 
     average pooling         a depthwise convolution with equal taps
     bilinear doubling       each pixel repeated, then a depthwise [1 2 1]/4 filter along both axes
+    an odd channel count    filled up with planes that have no weight
     mean over channels      a 1×1 convolution with equal taps
     a gate per channel      repeated along a row first, so that the kernel is called per row and not per pixel
 
@@ -28,6 +29,11 @@ class Grid:
 
     scale: np.float32
     zero: np.uint8
+
+    @classmethod
+    def over(cls, low: float, high: float) -> "Grid":
+        scale = np.float32(max((high - low) / 255, 1e-9))
+        return cls(scale, np.uint8(round(-low / scale)))
 
     def quantize(self, op: Builder, x: ir.Value) -> ir.Value:
         return op("QuantizeLinear", x, self.scale, self.zero)
@@ -72,6 +78,10 @@ def is_channel_mean(node: ir.Node) -> bool:
 def channel_mean(op: Builder, x: ir.Value) -> ir.Value:
     channels = shape(x)[1]
     return op("Conv", x, _weights(op, np.ones((1, channels, 1, 1)), channels))
+
+
+def append_planes(op: Builder, x: ir.Value, sides: tuple[int, ...], count: int) -> ir.Value:
+    return op("Concat", x, op("Expand", np.uint8(0), ints(sides[0], count, *sides[2:])), axis=1)
 
 
 def spread_gate(op: Builder, gate: ir.Value, own: tuple[int, ...], result: tuple[int, ...]) -> ir.Value | None:

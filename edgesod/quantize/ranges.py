@@ -9,6 +9,8 @@ from edgesod.quantize.statistics import Statistics
 Range = tuple[float, float]
 
 TAIL = 1e-5
+#: How much more an error of clipping counts than one of rounding: the rare large values are those of the objects.
+CLIPPING = 4
 
 
 def min_max(statistics: Statistics, symmetric: bool) -> Range:
@@ -30,7 +32,7 @@ def least_squares(statistics: Statistics, symmetric: bool) -> Range:
     below = np.minimum(centres - lows[:, None], 0) ** 2 @ counts
     above = np.maximum(centres - highs[:, None], 0) ** 2 @ counts
     width = 2 * np.maximum(-lows[:, None], highs) if symmetric else highs - lows[:, None]
-    error = below[:, None] + above + counts.sum() * (width / 255) ** 2 / 12
+    error = CLIPPING * (below[:, None] + above) + counts.sum() * (width / 255) ** 2 / 12
     i, j = np.unravel_index(error.argmin(), error.shape)
     return float(lows[i]), float(highs[j])
 

@@ -13,6 +13,8 @@ from edgesod.graph import MOVES, constant, name, only_consumer, operand, weights
 from edgesod.quantize.ranges import Range, choose_range
 from edgesod.quantize.statistics import Statistics
 
+LEVELS = 127
+
 
 @dataclass
 class Calibration:
@@ -55,8 +57,21 @@ class IntegerLayer:
     bias: Floats | None
 
 
-def round_layer(node: ir.Node, calibration: Calibration, levels: int, floor: Any, scale_type: type) -> IntegerLayer:
-    """Round each output channel's weights to ±`levels`, with scales of at least `floor` that `scale_type` holds.
+def _reach(kernel: Floats, axis: int, paired: bool) -> Floats:
+    """Per output channel, the weight that gets the last level.
+
+    Without VNNI, x86 adds the products of two neighbouring inputs in 16 bits, so two `paired` weights may add up to
+    no more than 128. Neighbours are in the order of rows, columns and channels. One level is left for their rounding.
+    """
+    rows = np.moveaxis(kernel, 1, -1).reshape(len(kernel), -1) if axis == 0 else kernel.T
+    alone = np.abs(rows).max(1)
+    return np.maximum(alone, np.abs(rows[:, 1:] + rows[:, :-1]).max(1, initial=0)) if paired else alone
+
+
+def round_layer(
+    node: ir.Node, calibration: Calibration, floor: Any, scale_type: type, paired: bool = False
+) -> IntegerLayer:
+    """Round each output channel's weights, with scales of at least `floor` that `scale_type` holds.
 
     Rounding shifts a convolution's output by (W − Ŵ)·E[x] on average, so that is added back to its bias.
     """
@@ -64,9 +79,9 @@ def round_layer(node: ir.Node, calibration: Calibration, levels: int, floor: Any
     assert kernel is not None
     axis = 0 if node.op_type == "Conv" else 1
     others = tuple(i for i in range(kernel.ndim) if i != axis)
-    scales = np.maximum(np.abs(kernel).max(others) / levels, floor).astype(scale_type).astype(np.float32)
+    scales = np.maximum(_reach(kernel, axis, paired) / LEVELS, floor).astype(scale_type).astype(np.float32)
     steps = np.expand_dims(scales, others)
-    rounded = np.rint(kernel / steps).clip(-levels, levels)
+    rounded = np.rint(kernel / steps).clip(-LEVELS, LEVELS)
     if node.op_type != "Conv":
         return IntegerLayer(rounded.astype(np.int8), scales, axis, None)
     bias = bias_of(node).astype(np.float64)

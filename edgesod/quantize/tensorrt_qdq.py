@@ -11,9 +11,8 @@ import onnx_ir as ir
 
 from edgesod.graph import Builder, activations, only_consumer, operand, shape, tidy, typed
 from edgesod.quantize.regions import layers
-from edgesod.quantize.scales import Calibration, round_layer
+from edgesod.quantize.scales import LEVELS, Calibration, round_layer
 
-LEVELS = 127
 MIN_SCALE = float(np.finfo(np.float16).smallest_normal)
 
 
@@ -37,7 +36,7 @@ def insert_tensorrt_qdq(model: ir.Model, calibration: Calibration, in_float: Col
     restored: dict[ir.Value, ir.Value] = {}
     for node, index in quantized_inputs(model.graph, in_float):
         if node.op_type != "Add":
-            layer = round_layer(node, calibration, LEVELS, MIN_SCALE, np.float16)
+            layer = round_layer(node, calibration, MIN_SCALE, np.float16)
             zeros = np.zeros(len(layer.scales), np.int8)
             kernel = op("DequantizeLinear", layer.kernel, layer.scales, zeros, axis=layer.axis)
             node.replace_input_with(1, typed(kernel, layer.kernel.shape))

@@ -12,6 +12,7 @@ from edgesod.compiler.lower_special import expand_special, mark_plugins
 from edgesod.compiler.pool_on_cpu import pool_on_cpu
 from edgesod.graph import DOMAIN, macs, serialise
 from edgesod.quantize.cpu_qdq import insert_cpu_qdq
+from edgesod.quantize.cpu_regions import slower_layers
 from edgesod.quantize.fp16 import convert_to_fp16, fp32_nodes, store_weights_in_fp16
 from edgesod.quantize.regions import layers
 from edgesod.quantize.scales import Calibration
@@ -36,14 +37,15 @@ class Lowered:
         return OnnxBackend(serialise(self.judged)) if self.target == "cpu" else simulator(self.judged)
 
 
-def _int8_facts(model: ir.Model, in_float: Collection[str]) -> dict[str, Any]:
+def _int8_facts(model: ir.Model, in_float: Collection[str], slower: Collection[str] = ()) -> dict[str, Any]:
     candidates = layers(model.graph)
-    integer = {node for key, node in candidates.items() if key not in in_float}
+    integer = {node for key, node in candidates.items() if key not in in_float and key not in slower}
     products = [node for node in model.graph if node.op_type in ("Conv", "MatMul")]
     return {
         "int8_layers": len(integer),
         "int8_mac_share": sum(map(macs, integer)) / max(sum(map(macs, products)), 1),
-        "float_layers": [key for key in candidates if key in in_float],
+        "float_layers": [key for key in candidates if key in in_float and key not in slower],
+        "slower_layers": list(slower),
         "small_layers": [node.outputs[0].name for node in products if node not in candidates.values()],
     }
 
@@ -57,8 +59,8 @@ def lower(
         pool_on_cpu(model)
         chunk_attention(model)
         if precision == "int8":
-            facts = _int8_facts(source, in_float)
-            insert_cpu_qdq(model, calibration, in_float)
+            facts = _int8_facts(model, in_float, slower := slower_layers(model.graph))
+            insert_cpu_qdq(model, calibration, {*in_float, *slower})
         elif precision == "fp16":
             store_weights_in_fp16(model)
         expand_special(model, target)
