@@ -60,7 +60,7 @@ class Stock:
         return path
 
     def in_pytorch(self, compiled: bool = False) -> Backend:
-        module: Any = deepcopy(self.module).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        module: Any = deepcopy(self.module).to(memory_format=torch.channels_last)
         module = torch.compile(module, options={"freezing": True}) if compiled else module
 
         @torch.no_grad()

@@ -143,6 +143,17 @@ def test_only_a_very_uneven_residual_sum_is_equalised(widest, spread):
     assert op_types(model).count("Conv") == 3 + (widest != spread)
 
 
+@pytest.mark.parametrize(("widest", "convolutions"), [(25, 3), (3, 2)])
+def test_a_depthwise_reader_of_an_uneven_shared_map_gets_an_even_copy(widest, convolutions):
+    first, second = conv_bn(3, 4, 1, None), nn.Conv2d(4, 4, 3, padding=1, groups=4)
+    first[1].weight.data = torch.tensor([1.0, widest, 1, 1])
+    model = check(Function(lambda x, a, b: b(y := a(x)) * y.sin(), a=first, b=second), noise(1, 3, 5, 5))
+    assert op_types(model).count("Conv") == convolutions
+    (reader,) = (node for node in model.graph if node.op_type == "Conv" and weights(node).shape[1] == 1)
+    gains = (weights(reader.inputs[0].producer()) / first[0].weight.detach().numpy())[:, 0, 0, 0]
+    assert gains == pytest.approx([25] * 4 if widest == 25 else [1, 3, 1, 1], rel=1e-4)
+
+
 def test_a_normalisation_that_follows_no_layer_becomes_arithmetic():
     norm = nn.BatchNorm2d(3)
     norm.running_mean.normal_(), norm.running_var.uniform_(0.5, 2), norm.weight.data.normal_(), norm.bias.data.normal_()

@@ -10,7 +10,8 @@ from torch import nn
 from torch.nn import functional as F
 
 from edgesod.graph import constant, serialise
-from edgesod.models.layers import conv_bn, resize
+from edgesod.models.layers import chain, conv_bn, resize
+from edgesod.quantize import cpu_regions
 from edgesod.quantize.calibrate import calibrate
 from edgesod.quantize.ranges import METHODS, choose_range
 from edgesod.quantize.regions import layers
@@ -18,6 +19,12 @@ from edgesod.quantize.statistics import Statistics
 from edgesod.steps import options
 
 X = noise(2, 3, 32, 40)
+
+
+@pytest.fixture(autouse=True)
+def _even_where_it_is_slower(monkeypatch):
+    """These networks are too small to gain time in INT8."""
+    monkeypatch.setattr(cpu_regions, "MACS_PER_CONVERSION", 0)
 
 
 class Blocks(nn.Module):
@@ -90,11 +97,38 @@ def test_onnx_runtime_fuses_the_cpu_graph(blocks, tmp_path):
 
 
 def test_dense_weights_cannot_saturate_a_cpu_without_vnni():
-    layer, x = nn.Conv2d(32, 16, 1, bias=False), np.ones((1, 32, 4, 4), np.float32)
-    nn.init.ones_(layer.weight)
+    layer, x = nn.Conv2d(32, 16, 3, bias=False), np.ones((1, 32, 4, 4), np.float32)
+    nn.init.normal_(layer.weight, std=0.01)
+    layer.weight.data[0] = 0.01
     result = lowered(compiled(layer, x), "cpu", "int8", [x])
-    assert max(constant(v).max() for v in result.judged.graph.initializers.values() if v.dtype.name == "INT8") == 64
-    assert_close(result.backend()(x), eager(layer, x), 0.2)
+    (kernel,) = (
+        constant(v) for v in result.judged.graph.initializers.values() if v.dtype.name == "INT8" and len(v.shape) == 4
+    )
+    in_order = np.moveaxis(kernel, 1, -1).reshape(16, -1).astype(int)
+    assert np.abs(in_order[:, 1:] + in_order[:, :-1]).max() * 255 < 2**15
+    assert np.abs(in_order).max() > 90
+    assert_close(result.backend()(x), eager(layer, x), 0.02)
+
+
+def test_a_layer_that_int8_would_slow_stays_in_float_on_the_cpu_alone(monkeypatch):
+    monkeypatch.undo()
+    layers = {"thin": nn.Conv2d(32, 32, 3, groups=32), "wide": nn.Conv2d(32, 32, 3)}
+    model = compiled(Function(lambda x, thin, wide: wide(thin(x).sin()).neg(), **layers), x := noise(1, 32, 20, 20))
+    cpu, jetson = (lowered(model, target, "int8", [x]) for target in options.TARGETS)
+    assert (cpu.facts["slower_layers"], cpu.facts["float_layers"]) == (["layers.thin/Conv_0"], [])
+    assert (op_types(cpu.judged).count("QuantizeLinear"), len(lint_tensorrt(jetson.judged))) == (2, 2)
+
+
+def test_a_folded_chains_border_and_a_folded_doubling_stay_integer():
+    layers = {"first": chain(16, (128, 1), (32, 3), light=False), "last": nn.Conv2d(32, 16, 7, padding=3)}
+    net = Function(lambda x, first, last: last(resize(first(x), (112, 112))).relu().neg(), **layers)
+    result = lowered(compiled(net, x := noise(1, 16, 56, 56)), "cpu", "int8", [x])
+    expected = eager(net, x)
+    assert (result.backend()(x) - expected).std() < 0.05 * expected.std()
+    for node in result.judged.graph:
+        if node.op_type in ("Add", "Conv", "DepthToSpace"):
+            assert node.inputs[0].producer().op_type in ("DequantizeLinear", "QuantizeLinear")
+    assert {"Add", "DepthToSpace"} <= set(op_types(result.judged))
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,7 @@ PUBLISHED = {
     "gcrnet": (26.8, 0.03),
 }
 VARIANTS = [
+    find_network("pcfnet", "edge", {"kernels": "separable"}),
     find_network("udcnet", "paper", {"backbone": "pvtv2", "width": 32, "fpsa": "paper"}),
     find_network("dafnet", "paper", {"backbone": "res2net50"}),
 ]
@@ -38,13 +39,13 @@ def test_sizes_meet_their_limits():
     for name, (millions, tolerance) in PUBLISHED.items():
         assert listed[name, "paper"]["parameters"] == pytest.approx(millions * 1e6, rel=tolerance)
         assert listed[name, "paper"]["accuracy"] is None
+        assert listed[name, "edge"]["accuracy"]["s_measure"] > 0.9
         assert 0 < listed[name, "edge"]["parameters"] <= 4e6
         assert 0 < listed[name, "edge"]["macs"] <= 2e9
     edge = listed["pcfnet", "edge"]
     assert listed["pcfnet", "paper"]["macs"] == pytest.approx(126.94e9, rel=0.05)
     assert edge["parameters"] == sum(p.numel() for p in edgesod.create_model("pcfnet").parameters())
-    assert (edge["input_size"], edge["mean"]) == (224, [0.485, 0.456, 0.406])
-    assert edge["accuracy"]["s_measure"] > 0.9
+    assert (edge["input_size"], edge["mean"]) == (320, [0.485, 0.456, 0.406])
 
 
 @pytest.mark.parametrize(("width", "millions"), [(64, 49.04), (96, 58.79), (160, 89.27), (256, 162.46)])
@@ -99,9 +100,10 @@ def test_each_sample_gets_its_own_kernel():
     assert torch.allclose(dynamic_conv(x, kernels), torch.cat(looped), atol=1e-5)
 
 
-def test_shipped_weights_are_small_fp16_and_credited():
-    checkpoint = Checkpoint.read(SHIPPED)
-    assert SHIPPED.stat().st_size < 8e6
+@pytest.mark.parametrize("network", [one for one in NETWORKS if one.size == "edge"], ids=str)
+def test_shipped_weights_are_small_fp16_and_credited(network):
+    checkpoint = Checkpoint.read(network.shipped_weights)
+    assert network.shipped_weights.stat().st_size + network.shipped_record.stat().st_size < 32e6 / 5
     assert {tensor.dtype for tensor in checkpoint.tensors.values() if tensor.ndim > 1} == {np.dtype(np.float16)}
     assert "EORSSD" in checkpoint.notes["credit"]
 
@@ -153,12 +155,12 @@ def test_wrong_weights_get_one_message(tmp_path, write, message):
         (["--model", "pcfnet", "--size", "paper"], "--untrained"),
         (["--weights", SHIPPED, "--size", "paper"], "holds weights for pcfnet (edge)"),
         (["--model", "pcfnet", "--input-size", "230"], "224 and 256"),
-        (["--model", "pcfnet", "--input-size", "256"], "input size 224x224, not 256x256"),
+        (["--model", "pcfnet", "--input-size", "256"], "input size 320x320, not 256x256"),
         (["--model", "pcfnet", "--max-drop", "nan"], "--max-drop"),
         (["--model", "pcfnet", "--batch", "0"], "--batch"),
         (["--model", "udcnet", "--size", "paper", "--option", "backbone=vgg"], "Known: resnet50, pvtv2"),
         (["--model", "udcnet", "--size", "paper", "--option", "depth=2"], "Known: backbone, width, fpsa"),
-        (["--model", "pcfnet", "--option", "width=64"], "takes no --option"),
+        (["--model", "gcrnet", "--option", "width=64"], "takes no --option"),
         (["--model", "pcfnet", "--option", "width"], "KEY=VALUE"),
         ([], "--model"),
     ],

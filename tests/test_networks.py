@@ -5,6 +5,7 @@ import pytest
 import torch
 from helpers import build_in_tensorrt, check_plugin_nodes, compiled, eager, lint_tensorrt, op_types
 
+import edgesod
 from edgesod.compiler.capture import Probability
 from edgesod.data.datasets import open_dataset
 from edgesod.data.generated import scenes
@@ -40,6 +41,7 @@ def fit(network, images, masks, steps, **changes):
     return trainer.net.eval(), losses
 
 
+@pytest.mark.slow
 @every_edge_network
 def test_it_overfits_eight_real_images(network, public_data):
     images, masks = batch_of([sample.read() for sample in open_dataset(public_data / "EORSSD").train[:8]], (128, 128))
@@ -61,8 +63,8 @@ def test_mixed_precision_takes_the_same_steps(network, precision):
 
 @every_edge_network
 def test_it_takes_the_whole_way_at_a_size_that_is_not_square(network, tmp_path, request):
-    images, masks = batch_of([scene.draw() for scene in scenes(6)], (96, 160))
-    module = Probability(fit(network, images, masks, 30)[0].to(memory_format=torch.contiguous_format))
+    images, _ = batch_of([scene.draw() for scene in scenes(6)], (96, 160))
+    module = Probability(edgesod.create_model(network.name))
     real = images.contiguous().numpy()
     batches = [real[:2], real[2:4], np.stack([real[4], np.full_like(real[0], 0.3)])]
     expected = np.concatenate([eager(module, batch) for batch in batches])
@@ -77,7 +79,7 @@ def test_it_takes_the_whole_way_at_a_size_that_is_not_square(network, tmp_path, 
             if precision == "fp32":
                 assert np.percentile(np.abs(actual - expected), 99.9, axis=(1, 2, 3)).max() <= 1e-3
             else:
-                assert distances(expected, actual)[:5].mean() <= {"fp16": 0.01, "int8": 0.15}[precision]
+                assert distances(expected, actual)[:5].mean() <= {"fp16": 0.01, "int8": 0.1}[precision]
     assert len(lint_tensorrt(result.judged)) == result.facts["int8_layers"] > 50
     (tmp_path / "native").write_bytes(serialise(result.judged))
     build_in_tensorrt(tmp_path / "native")

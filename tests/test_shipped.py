@@ -1,36 +1,94 @@
-"""The main job, on the shipped PCFNet."""
+"""The main job on the shipped PCFNet, and the other networks' records."""
 
+import json
+import re
+import shlex
 from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 import pytest
 import torch
-from helpers import build_in_tensorrt, cli_json, lint_tensorrt, op_types
+from helpers import TESTS, build_in_tensorrt, cli_json, lint_tensorrt, op_types, write_geotiff, write_scenes
 
 import edgesod
 from edgesod.bundle import open_bundle
+from edgesod.cli import main
 from edgesod.data.datasets import open_dataset
-from edgesod.data.generated import scenes
+from edgesod.data.generated import Scene, scenes
 from edgesod.data.images import to_map
 from edgesod.data.preprocess import resize
 from edgesod.evaluate.drift import verdict
 from edgesod.evaluate.metrics import score_image
+from edgesod.graph import fingerprint
+from edgesod.models.checkpoint import find_weights
 from edgesod.models.registry import NETWORKS
 from edgesod.quantize.record import Record
 from edgesod.quantize.simulate import simulator
 from edgesod.runtime.predictor import Predictor
+from edgesod.steps.compile import compile_float
+from edgesod.steps.evidence import Evidence
+from edgesod.steps.options import PRECISIONS, Options
+from edgesod.steps.precision import lower_targets
+from edgesod.steps.subject import Subject
 
 
 @pytest.fixture(scope="module")
 def bundles(tmp_path_factory):
-    """INT8 by the README's command, and FP32 for batches of three."""
+    """INT8 and FP16 by the commands on the README's first screen, and FP32 for batches of three."""
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder := tmp_path_factory.mktemp("main"))
-        cli_json("export", "--model", "pcfnet", "--precision", "int8")
-        edgesod.export("pcfnet", "fp16")
+        write_scenes(folder / "my-photos", None, range(2))
+        for command in readme_commands()[0]:
+            cli_json(*command)
         edgesod.export("pcfnet", "fp32", batch=3)
     return {name: open_bundle(folder / f"exports/pcfnet-edge-{name}") for name in ("fp32", "fp16", "int8")}
+
+
+def readme_commands():
+    """The arguments of each edgesod command, by block."""
+    blocks = re.findall(r"```sh\n(.*?)```", (TESTS.parent / "README.md").read_text("utf-8"), re.DOTALL)
+    lines = [re.findall(r"(?:^|runs: )edgesod (.*)", block, re.MULTILINE) for block in blocks]
+    return [[shlex.split(line, comments=True) for line in block] for block in lines]
+
+
+def test_the_readmes_commands_work(bundles, monkeypatch):
+    monkeypatch.chdir(folder := bundles["int8"].path.parents[1])
+    assert sorted(path.name for path in (folder / "maps").iterdir()) == ["0000.png", "0001.png"]
+    assert "fly exports/pcfnet-edge-" in (folder / "report.html").read_text("utf-8")
+    rgb, mask = Scene(0).draw()
+    write_geotiff(folder / "scene.tif", rgb)
+    for command in readme_commands()[1]:
+        if command[0] == "predict" and "scene.tif" in command:
+            cli_json(*command)
+        else:  # these need a camera, a board or minutes, and other tests run their like
+            main.commands[command[0]].make_context(command[0], command[1:])
+    found = json.loads((folder / "found/scene.geojson").read_text())["features"]
+    assert sum(one["properties"]["area_pixels"] for one in found) == pytest.approx(mask.sum(), rel=0.3)
+
+
+@pytest.mark.parametrize("network", [one for one in NETWORKS[1:] if one.size == "edge"], ids=str)
+def test_each_record_holds_the_drift_of_every_graph_of_its_network(network):
+    subject, record = (
+        Subject.of(*find_weights(network.name, None, "shipped"), None, 1),
+        Record.read(network.shipped_record),
+    )
+    assert record.mismatch(subject.checkpoint.digest, subject.reference.preprocessing) is None
+    compiled = compile_float(subject.reference, [], {})
+    for precision in PRECISIONS:
+        for one in lower_targets(compiled, subject.reference, record, Evidence((), ""), Options(precision)):
+            drift = record.drift.get(fingerprint(one.judged))
+            assert drift, "The compiler changed: run tools/ship.py to renew the record."
+            assert drift["accuracy"]["drop"] <= {"int8": 0.003}.get(precision, 0.0005)
+            assert verdict(drift, 0.003) != "over"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("network", [one for one in NETWORKS if one.size == "edge"], ids=str)
+def test_every_shipped_network_exports_with_no_other_argument(network, precision, tmp_path):
+    targets = cli_json("export", "--model", network.name, "--precision", precision, "--out", tmp_path)["targets"]
+    assert [result["verdict_from"] for result in targets.values()] == ["recorded"] * 2
 
 
 def in_pytorch(images, preprocessing):
@@ -101,7 +159,7 @@ def test_the_int8_jetson_graphs_pass_the_lint(bundles):
         node.outputs[0].name for node in model.graph if node.op_type == "Conv" and node.outputs[0].dtype.name == "FLOAT"
     }
     assert wide <= facts["fp32_nodes"].keys()
-    assert facts["int8_mac_share"] > 0.8
+    assert facts["int8_mac_share"] > 0.9
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])

@@ -1,19 +1,22 @@
 import csv
 import subprocess
 import sys
+from pathlib import Path
 
 import filelock
 import numpy as np
 import pytest
 import torch
-from helpers import TESTS, cli_json, contents, refusal, write_scenes
+from helpers import TESTS, cli, cli_json, contents, refusal, write_scenes
 from tensorboardX.proto.event_pb2 import Event
 
 import edgesod
 from edgesod.data.generated import Scene
 from edgesod.data.preprocess import Preprocessing
 from edgesod.models.checkpoint import Checkpoint
+from edgesod.models.registry import NETWORKS
 from edgesod.training.augment import augment
+from edgesod.training.folder import RunFolder
 from edgesod.training.losses import LOSSES
 from edgesod.training.recipes import make_recipe, read_values, usual_values
 from edgesod.training.state import read_state
@@ -176,3 +179,56 @@ def test_the_shipped_weights_fine_tune(tmp_path):
     tuned = edgesod.create_model("pcfnet", weights=best["checkpoint"]).head.weight
     assert 0 < (tuned - edgesod.create_model("pcfnet").head.weight).abs().max() < 0.01
     assert Checkpoint.read(tmp_path / "run/best.safetensors").preprocessing.height == 96
+
+
+def test_a_frozen_backbone_from_a_checkpoint_stays_as_it_is_under_the_shipped_recipe(tiny_registered, tmp_path):
+    write_scenes(tmp_path / "images", tmp_path / "masks", range(4))
+    donor, recipe = NETWORKS[0].shipped_weights, TESTS.parent / "recipes/2-decoder.toml"
+    call = [
+        "train",
+        "--data",
+        tmp_path,
+        "--recipe",
+        recipe,
+        "--epochs",
+        1,
+        "--set",
+        "passes=1",
+        "--backbone-weights",
+        donor,
+    ]
+    tuned = Checkpoint.read(Path(cli_json(*call, "--model", "dafnet", "--out", tmp_path / "a")["checkpoint"])).tensors
+    backbone = {key: tensor for key, tensor in Checkpoint.read(donor).tensors.items() if key.startswith("backbone.")}
+    assert all(np.array_equal(tuned[key], tensor) for key, tensor in backbone.items())
+    assert "whose backbone is not" in refusal(*call[:-1], donor, "--model", "tiny", "--out", tmp_path / "b")
+
+
+def test_muon_and_the_average_resume_exactly(tiny_registered, dataset, tmp_path, monkeypatch):
+    def stop_after_one(self, *others, record=RunFolder.record):
+        record(self, *others)
+        raise KeyboardInterrupt
+
+    call = ["train", "--model", "tiny", "--data", dataset, "--epochs", 2, "--set", "optimizer=muon"]
+    call += ["--set", "average=0.9", "--set", "passes=2", "--out"]
+    cli_json(*call, tmp_path / "whole")
+    with monkeypatch.context() as patch:
+        patch.setattr(RunFolder, "record", stop_after_one)
+        assert cli(*call, tmp_path / "cut").exit_code == 130
+    cli_json(*call, tmp_path / "cut", "--resume")
+    cut, whole = (read_state(tmp_path / run / "state.safetensors")[1] for run in ("cut", "whole"))
+    np.testing.assert_equal(cut, whole)
+    assert 0 < np.abs(whole["average/head.weight"] - whole["net/head.weight"]).max() < 0.1
+
+
+def test_windows_grow_to_the_input_and_focus_finds_a_small_object():
+    mask, plain = np.zeros((320, 320), np.uint8), Preprocessing(320, 320)
+    mask[20:26, 290:296] = 255
+
+    def draws(focus, epoch):
+        recipe = make_recipe(usual_values("gcrnet", "paper") | {"crop": (64, 512), "focus": focus, "epochs": 10})
+        return [
+            augment(np.dstack([mask] * 3), mask, plain, recipe, np.random.default_rng(i), epoch)[1] for i in range(20)
+        ]
+
+    assert [draws(0, epoch)[0].shape[1] for epoch in (0, 6, 9)] == [64, 160, 320]
+    assert sum(soft.any() for soft in draws(0, 0)) < 4 < 16 < sum(soft.any() for soft in draws(1, 0))

@@ -68,7 +68,7 @@ def export(manifest: Result) -> str:
 def dry_run(result: Result) -> str:
     from edgesod.report.findings import savings
 
-    rows = [("module", "operator", "input", "CPU", "Jetson, native", "Jetson, plugins")]
+    rows: list[Sequence[str]] = [("module", "operator", "input", "CPU", "Jetson, native", "Jetson, plugins")]
     for module, kind, sides, *forms in (row.values() for row in result["operators"]):
         rows.append((module, kind, "x".join(map(str, sides)), *forms))
     return "\n\n".join(

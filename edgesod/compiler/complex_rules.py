@@ -217,7 +217,8 @@ def _filled(func: Any, args: Sequence[Any], dtype: torch.dtype | None) -> Tensor
 
 class OnPairs(WrapComplexMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, result = kwargs or {}, NotImplemented
+        kwargs = kwargs or {}
+        result: Any = NotImplemented
         is_complex = any(isinstance(x, ComplexTensor | complex) for x in tree_leaves(args))
         if func in _RULES:
             result = _RULES[func](*args, **kwargs)

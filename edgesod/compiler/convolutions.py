@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from edgesod.graph import Builder, constant, ints, operand, shape, typed, weights
 
+_LISTS = ("pads", "strides", "dilations")
+
 
 @dataclass(frozen=True)
 class Convolution:
@@ -30,8 +32,10 @@ class Convolution:
         bias = constant(node.inputs[2]) if biased else np.zeros(len(kernel))
         if bias is None or kernel.dtype != np.float32 or attributes.get_string("auto_pad", "NOTSET") != "NOTSET":
             return None
-        lists = [tuple(attributes.get_ints(key, getattr(cls, key))) for key in ("pads", "strides", "dilations")]
-        return cls(operand(node, 0), kernel.astype("f8"), bias.astype("f8"), *lists, attributes.get_int("group", 1))
+        lists = {key: tuple(attributes.get_ints(key, getattr(cls, key))) for key in _LISTS}
+        return cls(
+            operand(node, 0), kernel.astype("f8"), bias.astype("f8"), group=attributes.get_int("group", 1), **lists
+        )
 
     @property
     def taps(self) -> tuple[int, int]:
@@ -61,7 +65,7 @@ class Convolution:
         return replace(self, kernel=kernel.reshape(len(kernel), -1, *self.taps), group=1)
 
     def emit(self, op: Builder) -> ir.Value:
-        lists = {key: list(getattr(self, key)) for key in ("pads", "strides", "dilations")}
+        lists: dict[str, Any] = {key: list(getattr(self, key)) for key in _LISTS}
         arrays = self.kernel.astype(np.float32), self.bias.astype(np.float32)
         return typed(op("Conv", self.source, *arrays, group=self.group, **lists), self.output_shape)
 

@@ -74,7 +74,7 @@ class Sample:
                 source.read((slice(1), slice(1)))
             corners = list(product(*(Tiling(overlap=0).starts(side, TILE) for side in source.shape)))
         random.Random(0).shuffle(corners)
-        tiles = (replace(self, corner=corner) for corner in corners)
+        tiles = (replace(self, corner=(top, left)) for top, left in corners)
         with_data = (one for one in tiles if not scene or (valid := one.patch()[0][1]) is None or valid.any())
         return list(islice(with_data, limit))
 

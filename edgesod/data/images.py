@@ -81,7 +81,9 @@ def scale_to_bytes(pixels: NDArray[Any], low: float, high: float) -> Pixels:
         pixels = pixels.astype(np.float64)
     rows, gain = pixels.reshape(len(pixels), -1), 255 / (high - low)
     clipped = rows.clip(low, high) if rows.dtype.kind == "f" else rows
-    return np.asarray(cv2.addWeighted(clipped, gain, clipped, 0, -low * gain, dtype=cv2.CV_8U)).reshape(pixels.shape)
+    return np.asarray(cv2.addWeighted(clipped, gain, clipped, 0, -low * gain, dtype=cv2.CV_8U), np.uint8).reshape(
+        pixels.shape
+    )
 
 
 def read_rgb(path: Path, levels: tuple[float, float] | None = None) -> Pixels:

@@ -29,6 +29,12 @@ def distances(expected: Floats, actual: Floats) -> Floats:
     return np.asarray(np.nan_to_num(np.abs(expected - actual).sum(pixels) / area, nan=1.0))
 
 
+def map_distance(expected: Pixels, actual: Pixels) -> float:
+    """`distances` for two saved maps."""
+    first, second = (one[None, None].astype(np.float32) / 255 for one in (expected, actual))
+    return float(distances(first, second)[0])
+
+
 def _objects_missing(saliency: Pixels, other: Pixels) -> tuple[int, int]:
     """How many objects `saliency` has, and how many of them `other` lacks."""
     x, y, width, height = cv2.boundingRect(mask := (saliency >= 128).view(np.uint8))

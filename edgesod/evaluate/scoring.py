@@ -67,7 +67,7 @@ def evaluate_bundle(
     def score(chunk: list[Sample]) -> list[Scored]:
         patches, masks = zip(*(sample.patch() for sample in chunk), strict=True)
         maps = map(to_map, predictor.predict_patches(patches, Tiling()))
-        return [_score(sample.image, *pair, groups) for sample, *pair in zip(chunk, maps, masks, strict=True)]
+        return [_score(sample.image, one, mask, groups) for sample, one, mask in zip(chunk, maps, masks, strict=True)]
 
     batches = overlapped(score, chunks(track(samples, "scoring"), predictor.batch), predictor.workers, 2)
     scored = list(chain.from_iterable(batches))

@@ -100,7 +100,7 @@ def make_plan(inputs: Iterable[PathLike], out: Path, settings: Settings) -> Plan
             folder = out / f"{name}-{datetime.now(timezone.utc):%Y%m%dT%H%M%S.%fZ}"
             return Plan(films=[Film(source, folder, Stamp.of_stream(folder.name))])
     files = _files(map(Path, named), out)
-    originals, claimed = {path.resolve() for path in files}, {}
+    originals, claimed = {path.resolve() for path in files}, dict[str, Path]()
     for path in files:
         try:
             job = _prepare(path, out, settings)

@@ -70,10 +70,10 @@ class _Placement:
     def place_convolution(self, node: ir.Node) -> None:
         grid, integers, restored = self.twin(operand(node, 0))
         layer, (batch, channels, *sides) = self.rounded(node, grid.scale), shape(restored)
-        assert layer.bias is not None
         if (missing := -channels % QUAD) and node.attributes.get_int("group", 1) == 1:
             restored = grid.restore(self.op, append_planes(self.op, integers, (batch, channels, *sides), missing))
             layer = replace(layer, kernel=np.pad(layer.kernel, [(0, 0), (0, missing), (0, 0), (0, 0)]))
+        assert layer.bias is not None
         steps = layer.scales * grid.scale
         bias = self.op("DequantizeLinear", np.rint(layer.bias / steps).astype(np.int32), steps, axis=0)
         node.resize_inputs(3)

@@ -37,7 +37,8 @@ def _row(entry: Entry, machine: str | None) -> Row:
 
 
 def make_rows(entries: Sequence[Entry]) -> list[Row]:
-    return [_row(entry, machine) for entry in entries for machine in [*entry.measurements] or [None]]
+    timed = [_row(entry, machine) for entry in entries for machine in entry.measurements]
+    return timed + [_row(entry, None) for entry in entries if not entry.measurements]
 
 
 def _choose(rows: list[Row], max_latency: float | None) -> dict[str, Any]:

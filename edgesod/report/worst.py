@@ -8,7 +8,7 @@ import numpy as np
 from edgesod.data.datasets import Sample
 from edgesod.data.images import Pixels
 from edgesod.data.preprocess import resize
-from edgesod.evaluate.agreement import distances
+from edgesod.evaluate.agreement import map_distance
 
 COUNT, SIDE = 4, 224
 
@@ -20,7 +20,7 @@ class Worst:
         self._kept: dict[str, list[tuple[float, Sample, Pixels, Pixels]]] = {}
 
     def __call__(self, key: str, sample: Sample, expected: Pixels, actual: Pixels) -> None:
-        distance = float(distances(*(one[None, None] / np.float32(255) for one in (expected, actual)))[0])
+        distance = map_distance(expected, actual)
         ranked = sorted([*self._kept.get(key, []), (distance, sample, expected, actual)], key=lambda one: -one[0])
         self._kept[key] = ranked[:COUNT]
 

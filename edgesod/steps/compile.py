@@ -160,13 +160,13 @@ def compile_float(predictor: Predictor, images: Sequence[Pixels], ranges: Mappin
     except Exception as error:  # ONNX Runtime's errors share no base class
         raise InputError(f"ONNX Runtime cannot run this network: {first_line(error)}") from error
     errors = [float(_errors(expected, backend(batch)).max()) for batch, expected in zip(batches, wanted, strict=True)]
-    if (error := max(errors)) > FLOAT_TOLERANCE:
-        worst = errors.index(error)
+    if (furthest := max(errors)) > FLOAT_TOLERANCE:
+        worst = errors.index(furthest)
         cause = _blame(reference, batches[worst], wanted[worst])
         raise InputError(
-            f"The float graph is {error:.2g} from PyTorch in probability, so no bundle was written. {cause}"
+            f"The float graph is {furthest:.2g} from PyTorch in probability, so no bundle was written. {cause}"
         )
-    return Compiled(graph, fp32, error, savings, learned)
+    return Compiled(graph, fp32, furthest, savings, learned)
 
 
 def as_json(compiled: Compiled) -> dict[str, Any]:

@@ -19,7 +19,7 @@ def _centre(mask: Pixels, source: Point, target: Point, focus: float, rng: np.ra
     """Where the window's middle falls in the zoomed image: anywhere that fits or, with `focus`, near an object."""
     slack, middle = abs(source - target) / 2, (source - 1) / 2
     if focus and rng.random() < focus and (pixels := np.flatnonzero(mask > 127)).size:
-        on_object = np.unravel_index(rng.choice(pixels), mask.shape)[::-1] * source / mask.shape[::-1]
+        on_object = np.array(np.unravel_index(rng.choice(pixels), mask.shape)[::-1]) * source / mask.shape[::-1]
         return np.clip(on_object + rng.uniform(-0.4, 0.4, 2) * target, middle - slack, middle + slack)
     return middle + rng.uniform(-1, 1, 2) * slack
 
