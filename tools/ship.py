@@ -53,7 +53,7 @@ def main(data: str, model: str | None, weights: str) -> None:
     halved = {name: array.astype(np.float16) if array.ndim > 1 else array for name, array in checkpoint.tensors.items()}
     checkpoint = replace(checkpoint, tensors=halved)
     reference = Subject.of(network, checkpoint, None, 1).reference
-    options = {precision: Options(precision) for precision in PRECISIONS}
+    options = {precision: Options(precision) for precision in reversed(PRECISIONS)}
     evidence = gather_evidence(network, "new", reference.preprocessing, data, None, options["int8"])
     compiled = compile_float(reference, [sample.read()[0] for sample in evidence.judge[:4]], checkpoint.ranges)
     record = make_record(compiled.graph, reference, checkpoint.digest, evidence)

@@ -31,7 +31,7 @@ def distances(expected: Floats, actual: Floats) -> Floats:
 
 def map_distance(expected: Pixels, actual: Pixels) -> float:
     """`distances` for two saved maps."""
-    first, second = (one[None, None].astype(np.float32) / 255 for one in (expected, actual))
+    first, second = (np.divide(one[None, None], 255, dtype=np.float32) for one in (expected, actual))
     return float(distances(first, second)[0])
 
 

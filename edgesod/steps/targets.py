@@ -59,7 +59,7 @@ def lower(
         pool_on_cpu(model)
         chunk_attention(model)
         if precision == "int8":
-            facts = _int8_facts(model, in_float, slower := slower_layers(model.graph))
+            facts = _int8_facts(source, in_float, slower := slower_layers(model.graph))
             insert_cpu_qdq(model, calibration, {*in_float, *slower})
         elif precision == "fp16":
             store_weights_in_fp16(model)
