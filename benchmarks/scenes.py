@@ -26,7 +26,7 @@ from edgesod.data.images import Mask, Pixels
 from edgesod.data.preprocess import resize
 from edgesod.data.tiles import TILE, Tiling
 
-CELL = 600
+CELL, REPEATS = 600, 4
 
 
 def cells(samples: Sequence[Sample]) -> list[tuple[Pixels, Mask]]:
@@ -68,6 +68,7 @@ def run(label: str, *arguments: object) -> None:
 
 def compare_modes(bundle: str, pairs: Sequence[tuple[Pixels, Mask]]) -> None:
     rgb, mask = (np.vstack([np.hstack(parts[row::8]) for row in range(8)]) for parts in zip(*pairs, strict=True))
+    rgb, mask = rgb[: 9 * TILE, : 9 * TILE], mask[: 9 * TILE, : 9 * TILE]  # so that no overlap means none
     count, labels, stats, _ = cv2.connectedComponentsWithStats(mask.view(np.uint8))
     areas = stats[:, cv2.CC_STAT_AREA]
     small = (np.arange(count) > 0) & (areas >= 16) & (areas < 0.01 * CELL**2)
@@ -76,11 +77,11 @@ def compare_modes(bundle: str, pairs: Sequence[tuple[Pixels, Mask]]) -> None:
         probability = edgesod.load(bundle).predict(rgb, tiling.tile, tiling.overlap)
         found = probability >= 0.5
         hits = np.bincount(labels[found], minlength=count) >= areas / 2
-        # How much more the map changes across a tile's border than a few pixels beside it.
+        # How much more the map changes across a tile's border than one pixel beside it.
         edges = {start + shift - 1 for start in tiling.starts(len(rgb), TILE) for shift in (0, TILE)}
-        borders = np.array([edge for edge in edges if 8 < (edge + 1) % CELL < CELL - 8])
+        borders = np.array([edge for edge in edges if 8 < (edge + 1) % CELL < CELL - 8 and edge + 2 < len(rgb)])
         steps = np.abs(np.diff(probability, axis=0)).mean(1) + np.abs(np.diff(probability, axis=1)).mean(0)
-        seam = steps[borders].mean() / np.mean([steps[borders + shift] for shift in (-4, 4)])
+        seam = steps[borders].mean() / np.mean([steps[borders + shift] for shift in (-1, 1)])
         click.echo(
             f"| {label} | {hits[small].sum()} | {(found & mask).sum() / (found | mask).sum():.3f} | {seam:.2f} |"
         )
@@ -95,12 +96,23 @@ def main(bundle: str, data: str, sides: Sequence[int]) -> None:
     pairs = cells(test[:: len(test) // 64][:64])
     click.echo("| Input | Seconds | Inference | Peak MB |\n|---|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as scratch:
-        run(f"A folder of {len(test)} images", bundle, test[0].image.parent, "--out", Path(scratch, "folder"))
+        (folder := Path(scratch, "folder")).mkdir()
+        for number, sample in enumerate(test * REPEATS):
+            (folder / f"{number}{sample.image.suffix}").symlink_to(sample.image.resolve())
+        run(f"A folder of {len(test) * REPEATS:,} images", bundle, folder, "--out", Path(scratch, "small"))
         for side in sides:
             scene = write_scene(Path(scratch, f"{side}.tif"), [rgb for rgb, _ in pairs], side)
             os.sync()
             run(f"{side:,}² GeoTIFF", bundle, scene, "--out", Path(scratch, "maps"))
-        run("The same, with objects", bundle, scene, "--out", Path(scratch, "objects"), "--write", "map,objects")
+        run(
+            "The same, with all four results",
+            bundle,
+            scene,
+            "--out",
+            Path(scratch, "objects"),
+            "--write",
+            "map,mask,overlay,objects",
+        )
     compare_modes(bundle, pairs)
 
 

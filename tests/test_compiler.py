@@ -70,7 +70,7 @@ def test_complex_arithmetic(function):
 
 def test_an_unsupported_complex_operation_names_its_module():
     net = nn.Sequential(nn.Identity(), Function(lambda x: torch.linalg.inv(torch.fft.fft2(x)).real))
-    with pytest.raises(InputError, match=r"linalg_inv.* in 1"):
+    with pytest.raises(InputError, match=r"linalg_inv.* in module 1 "):
         compiled(net, noise(1, 1, 4, 4))
 
 

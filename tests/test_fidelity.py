@@ -11,8 +11,8 @@ from helpers import refusal
 import edgesod
 from edgesod.models.checkpoint import Checkpoint, find_weights
 from edgesod.models.dual_domain import FrequencyPerception
+from edgesod.models.factory import load_backbone
 from edgesod.models.gcrnet import pool_to
-from edgesod.models.released import load_backbone
 
 SLOW = pytest.mark.slow
 #: The reference's names for `Supervised.logits` and `.edges`.

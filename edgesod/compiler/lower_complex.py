@@ -120,7 +120,8 @@ def lower_complex(program: ExportedProgram) -> ExportedProgram:
                 raise NotImplementedError("a complex tensor cannot be an output, or pass a change of mode")
         except (AssertionError, AttributeError, RuntimeError, StopIteration, TypeError) as error:
             problem = f"Cannot lower the complex operation {node.target} in {origin(node)}"
-            raise InputError(f"{problem}: {first_line(error)}") from error
+            reason = "it has no form on real pairs" if "dispatch" in str(error) else first_line(error)
+            raise InputError(f"{problem}: {reason}") from error
         if isinstance(real := lowered[node], fx.Node):
             node.replace_all_uses_with(real)
     for node in reversed(lowered):

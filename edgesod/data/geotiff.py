@@ -14,7 +14,7 @@ from rasterio.enums import MaskFlags
 from rasterio.errors import NotGeoreferencedWarning, RasterioError
 from rasterio.io import DatasetReader
 
-from edgesod.data.images import Mask, scale_to_bytes
+from edgesod.data.images import Mask, Pixels, scale_to_bytes
 from edgesod.data.sources import Patch, Reading, Window
 from edgesod.errors import InputError
 
@@ -22,7 +22,7 @@ MAX_SIDE = 200_000
 #: A TIFF with more pixels is read in windows, with or without georeferencing.
 WINDOWED_FROM = 50_000_000
 #: GDAL's own default is a twentieth of the machine's memory, which one pass over a scene would fill for nothing.
-CACHE_BYTES = 128 << 20
+CACHE_BYTES = 96 << 20
 #: The range comes from a grid of this many squares a side, of this many pixels a side. That is all of a small scene.
 GRID, SQUARE = 12, 128
 #: The percentage of samples at each end that the range may clip. Bright specks are often the objects.
@@ -151,10 +151,19 @@ class Scene:
         low = min(low, 0)
         return low, max(high, 2 * median - low) if high > low else low + 1  # plain sea stays at most mid-grey
 
-    def read(self, window: Window) -> Patch:
-        samples, valid = self._samples(window)
+    def _colours(self, samples: NDArray[Any]) -> Pixels:
         if self._dataset.colorinterp[self._bands[0] - 1].name == "palette":
             table = np.array(list(self._dataset.colormap(self._bands[0]).values()), np.uint8)
-            return table[:, :3].take(samples[0], 0, mode="clip"), valid
+            return table[:, :3].take(samples[0], 0, mode="clip")
         planes = [scale_to_bytes(plane, *self._levels) for plane in samples]
-        return np.asarray(cv2.merge((planes * 3)[:3])), valid
+        return np.asarray(cv2.merge((planes * 3)[:3]))
+
+    def read(self, window: Window) -> Patch:
+        """A few rows at a time, so that the wide samples of a whole strip are never in memory."""
+        rows, columns = (range(side)[part] for side, part in zip(self.shape, window, strict=True))
+        rgb, masks = np.empty((len(rows), len(columns), 3), np.uint8), []
+        for top in rows[::SQUARE]:
+            samples, valid = self._samples((slice(top, min(top + SQUARE, rows.stop)), window[1]))
+            rgb[top - rows.start :][:SQUARE] = self._colours(samples)
+            masks += [] if valid is None else [valid]
+        return rgb, np.concatenate(masks) if masks else None

@@ -6,6 +6,7 @@ import torch
 from timm.optim.muon import Muon
 from torch import nn
 
+from edgesod.errors import InputError
 from edgesod.training.qat import QUANTIZER
 from edgesod.training.recipes import Recipe
 
@@ -26,11 +27,14 @@ def make_optimizer(net: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
         }
         for (backbone, decays), parameters in members.items()
     ]
+    real = not any(parameter.is_complex() for parameter in net.parameters())
+    if recipe.optimizer == "muon" and not real:
+        raise InputError("Muon takes no complex parameters. Pass --set optimizer=adamw.")
     if recipe.optimizer == "muon":
         return Muon(groups, momentum=0.9, nesterov=True, normalize_spatial=False, betas=(0.9, 0.99))
     if recipe.optimizer == "sgd":
         return torch.optim.SGD(groups, momentum=0.9, foreach=True)
-    return (torch.optim.AdamW if recipe.optimizer == "adamw" else torch.optim.Adam)(groups, fused=True)
+    return (torch.optim.AdamW if recipe.optimizer == "adamw" else torch.optim.Adam)(groups, fused=real)
 
 
 def rate_share(recipe: Recipe, epoch: float) -> float:

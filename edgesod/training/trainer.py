@@ -45,9 +45,8 @@ class Trainer:
         self._as_in_use = nn.ModuleList([backbone, frozen] if recipe.frozen_statistics else frozen)
         #: What is validated and saved: the network, or the running average of its weights.
         self.kept = deepcopy(net) if recipe.average else net
-        self._pairs = [
-            [one for one in part.state_dict().values() if one.is_floating_point()] for part in (self.kept, net)
-        ]
+        states = (part.state_dict().values() for part in (self.kept, net))
+        self._pairs = [[one for one in state if one.is_floating_point() or one.is_complex()] for state in states]
         self.optimizer = make_optimizer(net, recipe)
         self._dtype = _narrow_type(recipe.mixed_precision, group.device)
         self.scaler = torch.GradScaler(group.device.type, enabled=self._dtype == torch.float16)
