@@ -68,8 +68,8 @@ def stock_routes(stock: Stock) -> dict[str, Callable[[], Backend]]:
         "torch.compile": partial(stock.in_pytorch, compiled=True),
         "ONNX Runtime FP32": lambda: stock.in_onnx_runtime(stock.exported),
         "ONNX Runtime INT8": lambda: stock.in_onnx_runtime(stock.by_onnx_runtime("MinMax")),
-        "OpenVINO FP32": lambda: stock.in_openvino(stock.exported),
-        "OpenVINO BF16": lambda: stock.in_openvino(stock.exported, "bf16"),
+        "OpenVINO FP32": lambda: stock.in_openvino(stock.for_openvino),
+        "OpenVINO BF16": lambda: stock.in_openvino(stock.for_openvino, "bf16"),
         "OpenVINO NNCF INT8": lambda: stock.in_openvino(stock.by_nncf("mixed")),
     }
 

@@ -1,8 +1,10 @@
 """The stock routes: what one would run without edgesod, each with its documented settings for the least latency."""
 
 import io
+import multiprocessing
 import os
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, redirect_stdout
 from copy import deepcopy
 from functools import cached_property
@@ -43,6 +45,14 @@ class _Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
 
     def get_next(self) -> dict[str, Floats] | None:
         return next(({INPUT: batch} for batch in self._supply), None)
+
+
+def _run_model_optimizer(source: Path, images: Floats, method: str, path: Path) -> None:
+    with silent():
+        from modelopt.onnx.quantization import quantize
+
+        options = {"calibration_method": method, "calibration_eps": ["cpu"], "high_precision_dtype": "fp32"}
+        quantize(str(source), "int8", images, output_path=str(path), **options)
 
 
 class Stock:
@@ -95,11 +105,13 @@ class Stock:
         )
 
     def by_model_optimizer(self, method: str) -> Path:
-        def make(path: Path) -> None:
-            from modelopt.onnx.quantization import quantize
+        """In a process of its own, since it patches ONNX Runtime's quantizer."""
 
-            options = {"calibration_method": method, "calibration_eps": ["cpu"], "high_precision_dtype": "fp32"}
-            quantize(str(self.exported), "int8", np.concatenate(self.calibration), output_path=str(path), **options)
+        def make(path: Path) -> None:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                pool.submit(
+                    _run_model_optimizer, self.exported, np.concatenate(self.calibration), method, path
+                ).result()
 
         return self._file(f"modelopt-{method}.onnx", make)
 
@@ -115,11 +127,28 @@ class Stock:
 
         return self._file(f"nncf-{preset}.onnx", make)
 
+    @cached_property
+    def for_openvino(self) -> Path:
+        """The ONNX file if OpenVINO reads it, and else its own conversion from PyTorch."""
+        import openvino
+
+        def convert(path: Path) -> None:
+            model = openvino.convert_model(
+                self.module, input=list(self.shape), example_input=torch.tensor(self.calibration[0])
+            )
+            openvino.save_model(model, path, compress_to_fp16=False)
+
+        try:
+            openvino.Core().read_model(self.exported)
+        except RuntimeError:
+            return self._file("float.xml", convert)
+        return self.exported
+
     def by_nncf(self, preset: str) -> Path:
         import openvino
 
         def make(path: Path) -> None:
-            model = self._by_nncf(openvino.Core().read_model(self.exported), preset, lambda batch: batch)
+            model = self._by_nncf(openvino.Core().read_model(self.for_openvino), preset, lambda batch: batch)
             openvino.save_model(model, path, compress_to_fp16=False)
 
         return self._file(f"nncf-{preset}.xml", make)

@@ -8,7 +8,7 @@ among many in a few trials. It then returns the worst to float, twice as many ea
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import compress
 
 import numpy as np
 
@@ -46,11 +46,11 @@ class Part:
 
 
 def by_module(layers: Sequence[str]) -> list[tuple[str, tuple[str, ...]]]:
-    """Up to `PARTS` runs of consecutive layers with their modules' path, from opening up the largest module."""
+    """Up to `PARTS` modules' paths, each with its layers, from opening up the largest module."""
 
     def within(run: Sequence[str], depth: int) -> list[tuple[int, str, tuple[str, ...]]]:
-        runs = groupby(run, lambda layer: ".".join(layer.rpartition("/")[0].split(".")[:depth]))
-        return [(depth, path, tuple(own)) for path, own in runs]
+        paths = [".".join(layer.rpartition("/")[0].split(".")[:depth]) for layer in run]
+        return [(depth, path, tuple(compress(run, map(path.__eq__, paths)))) for path in dict.fromkeys(paths)]
 
     parts = [(0, "", tuple(layers))]
     for _ in layers:

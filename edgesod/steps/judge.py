@@ -51,6 +51,7 @@ def judge(
             drift |= {"data": evidence.judge_name, "simulated": target != "cpu", "device": describe_device()}
             drift["data_id"] = identify(evidence.judge)
             recorded = record.drift.get(result["fingerprint"]) if record and not has_labels(drift) else None
+            recorded = recorded and recorded | {"simulated": target != "cpu"}  # two targets may share one graph
             decisive = recorded if recorded and drift["agreement"]["holds"] else drift
             if own := (recorded or drift).get("curves"):
                 curves[target] = own
