@@ -40,7 +40,13 @@ class Entry:
 
 def describe_machine(device: dict[str, Any], mode: str | None = None) -> str:
     """Everything that two timings must share to be compared."""
-    parts = {"name": "{}", "chip": "chip {}", "gpu": "{}", "threads": "{} thread" + "s" * (device.get("threads") != 1), "backend": "{}"}
+    parts = {
+        "name": "{}",
+        "chip": "chip {}",
+        "gpu": "{}",
+        "threads": "{} thread" + "s" * (device.get("threads") != 1),
+        "backend": "{}",
+    }
     words = [text.format(device[key]) for key, text in parts.items() if device.get(key)]
     return ", ".join(dict.fromkeys([*words, *([f"power mode {mode}"] if mode else [])]))
 
