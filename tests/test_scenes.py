@@ -41,7 +41,7 @@ def test_a_four_band_16_bit_scene_matches_its_8_bit_twin(red_bundle, tmp_path, t
     facts, saliency = predicted(red_bundle, scene, "--bands", "3,2,1", *tiling)
     low, high = facts["range"]
     assert (low, facts["bands"]) == (0, [3, 2, 1])
-    assert 4000 < high < 6500
+    assert 4000 < high <= 5700
     assert np.array_equal(saliency.mask, deep[..., 0] == 0)
     assert not saliency.data[saliency.mask].any()
     twin = write_geotiff(

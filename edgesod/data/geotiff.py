@@ -149,7 +149,8 @@ class Scene:
                 return 0, 255 * step
         low, median, high = np.percentile(samples, [TAIL, 50, 100 - TAIL]).tolist()
         low = min(low, 0)
-        return low, max(high, 2 * median - low) if high > low else low + 1  # plain sea stays at most mid-grey
+        high = max(high, min(2 * median - low, float(samples.max())))  # the sea around a tiny ship stays dark
+        return low, high if high > low else low + 1
 
     def _colours(self, samples: NDArray[Any]) -> Pixels:
         if self._dataset.colorinterp[self._bands[0] - 1].name == "palette":
