@@ -19,6 +19,8 @@ DOMAIN = "edgesod"
 MIN_CHANNELS = 16
 #: Operators that move or select values of their first input and compute no new ones.
 MOVES = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Slice", "Split", "Gather", "Expand", "Identity"}
+#: Permutations to channels-last, and back.
+TO_LAST, TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 
 Operand = ir.Value | NDArray[Any] | np.generic | None
 
@@ -89,8 +91,9 @@ class Builder:
         self._serial = itertools.count(1 + max((int(suffix) for suffix in suffixes if suffix.isdecimal()), default=0))
 
     def value(self, source: Operand) -> ir.Value | None:
-        if source is None or isinstance(source, ir.Value):
-            return source
+        return source if source is None or isinstance(source, ir.Value) else self.constant(source)
+
+    def constant(self, source: NDArray[Any] | np.generic) -> ir.Value:
         label = f"constant_{next(self._serial)}"
         tensor = ir.tensor(np.asarray(source, order="C"), name=label)
         value = typed(ir.Value(name=label, const_value=tensor), source.shape, tensor.dtype)
@@ -108,6 +111,10 @@ class Builder:
 
     def __call__(self, op_type: str, *inputs: Operand, domain: str = "", **attributes: Any) -> ir.Value:
         return self.node(op_type, inputs, attributes, domain).outputs[0]
+
+    def again(self, node: ir.Node, *inputs: Operand) -> ir.Value:
+        """The node's operator, with its attributes, on other inputs."""
+        return self(node.op_type, *inputs, **{key: attribute.value for key, attribute in node.attributes.items()})
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         """Let the fresh value `new` take over the uses, name, shape and type of `old`."""

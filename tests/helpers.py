@@ -2,11 +2,14 @@ import importlib.util
 import json
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import cv2
 import numpy as np
+import onnx
 import onnx_ir as ir
+import onnxruntime
 import pytest
 import rasterio
 import torch
@@ -19,7 +22,7 @@ from edgesod.compiler.capture import capture
 from edgesod.compiler.simplify import simplify
 from edgesod.data.generated import Scene
 from edgesod.data.preprocess import Preprocessing
-from edgesod.graph import DOMAIN, constant, shape
+from edgesod.graph import DOMAIN, constant, serialise, shape
 from edgesod.quantize.calibrate import calibrate
 from edgesod.quantize.scales import Calibration
 from edgesod.steps.targets import lower
@@ -57,6 +60,16 @@ def lowered(model, target, precision="fp32", batches=(), method="mse", in_float=
 
 def op_types(model):
     return [node.op_type for node in model.graph]
+
+
+def fused(model):
+    """The operators that ONNX Runtime runs for a graph that the ONNX checker passes."""
+    onnx.checker.check_model(serialise(model), full_check=True)
+    with tempfile.TemporaryDirectory() as folder:
+        settings = onnxruntime.SessionOptions()
+        settings.optimized_model_filepath, settings.log_severity_level = f"{folder}/fused.onnx", 3
+        onnxruntime.InferenceSession(serialise(model), settings)
+        return [node.op_type for node in onnx.load(settings.optimized_model_filepath).graph.node]
 
 
 def assert_close(actual, expected, tolerance):

@@ -133,7 +133,7 @@ def test_channels_are_equalised_unless_the_map_has_another_reader(shared):
 
 @pytest.mark.parametrize(("widest", "spread"), [(25, 5), (3, 3)])
 def test_only_a_very_uneven_residual_sum_is_equalised(widest, spread):
-    layers = {"skip": conv_bn(3, 4, 1, None), "body": conv_bn(4, 4, 1, None), "reader": nn.Conv2d(7, 2, 1)}
+    layers = {"skip": conv_bn(3, 4, 1, None), "body": conv_bn(4, 4, 1, None), "reader": nn.Conv2d(7, 16, 1)}
     layers["skip"][1].weight.data = torch.full([4], 1e-3)
     layers["body"][1].weight.data = torch.tensor([1.0, widest, 1, 1])
     net = Function(lambda x, skip, body, reader: reader(torch.cat([x, body(y := skip(x)) + y], 1)), **layers)

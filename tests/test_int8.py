@@ -1,20 +1,20 @@
 import tracemalloc
 
 import numpy as np
-import onnx
-import onnxruntime
 import pytest
 import torch
-from helpers import Function, assert_close, compiled, eager, lint_tensorrt, lowered, noise, op_types
+from helpers import Function, assert_close, compiled, eager, fused, lint_tensorrt, lowered, noise, op_types
 from torch import nn
 from torch.nn import functional as F
 
-from edgesod.graph import constant, serialise
+from edgesod.compiler.convolutions import Convolution
+from edgesod.graph import constant
 from edgesod.models.layers import chain, conv_bn, resize
 from edgesod.quantize import cpu_regions
 from edgesod.quantize.calibrate import calibrate
 from edgesod.quantize.ranges import METHODS, choose_range
 from edgesod.quantize.regions import layers
+from edgesod.quantize.scales import round_convolution
 from edgesod.quantize.statistics import Statistics
 from edgesod.steps import options
 
@@ -84,16 +84,35 @@ def test_the_lint_refuses_the_cpu_graph(blocks):
         lint_tensorrt(lowered(blocks[1], "cpu", "int8", [X]).judged)
 
 
-def test_onnx_runtime_fuses_the_cpu_graph(blocks, tmp_path):
-    model = lowered(blocks[1], "cpu", "int8", [X]).judged
-    onnx.checker.check_model(serialise(model), full_check=True)
-    settings = onnxruntime.SessionOptions()
-    settings.optimized_model_filepath, settings.log_severity_level = str(tmp_path / "fused.onnx"), 3
-    onnxruntime.InferenceSession(serialise(model), settings)
-    kinds = [node.op_type for node in onnx.load(tmp_path / "fused.onnx").graph.node]
-    assert not {"Conv", "FusedConv", "Resize", "AveragePool", "QLinearAveragePool", "ReduceMean"} & set(kinds)
+def test_onnx_runtime_fuses_the_cpu_graph(blocks):
+    kinds = fused(lowered(blocks[1], "cpu", "int8", [X]).judged)
+    assert not {"Conv", "FusedConv", "Gemm", "Resize", "AveragePool", "QLinearAveragePool", "ReduceMean"} & set(kinds)
     assert kinds.count("QLinearConv") == 4 + 3  # the layers, then pooling, the channel mean and resizing
-    assert {"QLinearAdd", "QLinearMul", "QLinearConcat"} <= set(kinds)
+    assert {"QLinearAdd", "QLinearMul", "QLinearConcat", "QGemm"} <= set(kinds)
+
+
+def test_a_relu_before_an_unpadded_layer_uses_all_of_tensorrts_levels():
+    def error(padding):
+        first, second = nn.Conv2d(16, 16, 1), nn.Conv2d(16, 16, 3, padding=padding, groups=16)
+        nn.init.dirac_(first.weight), nn.init.dirac_(second.weight, 16)
+        first.bias.data.uniform_(-0.5, 0.5)
+        net, x = nn.Sequential(first, nn.ReLU(), second), noise(1, 16, 24, 24)
+        result = lowered(compiled(net, x), "jetson", "int8", [x], "minmax", ["0/Conv_0"])
+        assert len(lint_tensorrt(result.judged)) == 1
+        return np.abs(result.backend()(x) - eager(net, x)).mean(), "Relu" in op_types(result.judged)
+
+    (unpadded, relu_left), (padded, relu_kept) = error(0), error(1)
+    assert (relu_left, relu_kept) == (False, True)
+    assert unpadded < 0.7 * padded
+
+
+def test_the_rounding_errors_of_a_kernels_taps_cancel():
+    kernel = noise(8, 4, 5, 5).astype(np.float64)
+    conv, scales = round_convolution(Convolution(None, kernel, np.zeros(8)), None, 1e-9, np.float32)
+    errors = conv.kernel - kernel / scales[:, None, None, None]
+    assert np.array_equal(conv.kernel, np.rint(conv.kernel))
+    assert np.abs(errors).max() < 1
+    assert np.abs(errors.sum((2, 3))).max() <= 0.5
 
 
 def test_dense_weights_cannot_saturate_a_cpu_without_vnni():
@@ -126,30 +145,9 @@ def test_a_folded_chains_border_and_a_folded_doubling_stay_integer():
     expected = eager(net, x)
     assert (result.backend()(x) - expected).std() < 0.05 * expected.std()
     for node in result.judged.graph:
-        if node.op_type in ("Add", "Conv", "DepthToSpace"):
+        if node.op_type in ("Add", "Conv"):
             assert node.inputs[0].producer().op_type in ("DequantizeLinear", "QuantizeLinear")
-    assert {"Add", "DepthToSpace"} <= set(op_types(result.judged))
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        lambda x: resize(x, (10, 14)),
-        lambda x: resize(x, (10, 14), align_corners=True),
-        lambda x: resize(x, (15, 9)),
-        lambda x: F.avg_pool2d(x, 2),
-        lambda x: F.avg_pool2d(x, 3, 1, 1),
-        lambda x: x.mean(1, keepdim=True),
-        lambda x: x.amax(1, keepdim=True),
-    ],
-)
-def test_integer_forms_and_their_near_misses_are_right_to_a_step(function):
-    copy, x = nn.Conv2d(16, 16, 1, bias=False), noise(2, 16, 5, 7)
-    nn.init.dirac_(copy.weight)
-    net = Function(lambda x, copy: function(copy(x)), copy=copy)
-    assert_close(
-        lowered(compiled(net, x), "cpu", "int8", [x], "minmax").backend()(x), eager(net, x), 1.6 * np.ptp(x) / 255
-    )
+    assert "Add" in op_types(result.judged)
 
 
 @pytest.mark.parametrize("target", options.TARGETS)

@@ -76,7 +76,7 @@ def test_long_transforms_are_factored(length, largest):
 
     graph = lowered(rewritten(Function(transforms), 1, 2, 3, length)[0], "cpu").judged.graph
     factors = [value for node in graph if node.op_type == "MatMul" for value in node.inputs if value.const_value]
-    assert max(max(shape(value)) for value in factors) == largest
+    assert max(max(shape(value)) for value in factors) == 2 * largest  # a row for each part
 
 
 def test_the_transform_of_a_learned_kernel_is_a_constant():
@@ -163,6 +163,33 @@ def test_a_pointwise_layer_moves_ahead_of_upsampling(grow):
 def test_a_spatial_or_widening_layer_or_a_shrinking_stays(layer, size):
     net = Function(lambda x, layer: layer(resize(x, (size, size))), layer=nn.Conv2d(*layer))
     assert rewritten(net, 1, 8, 6, 6)[1]["convolve_before_upsampling"]["macs"] == 0
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(2, [3, 1]), (16, [4])])
+def test_only_a_layer_with_few_outputs_takes_a_join_apart(outputs, inputs):
+    net = Function(lambda x, layer: layer(torch.cat([x, x[:, :1].sin()], 1)), layer=nn.Conv2d(4, outputs, 1))
+    assert sorted((sides[1] for sides in kernels(rewritten(net, 1, 3, 5, 6)[0])), reverse=True) == inputs
+
+
+def _attend(x, axis):
+    values = torch.from_numpy(noise(5, 4, seed=1))
+    return (x.flatten(2).mT[..., [0, 1, 2, 3, 0]].softmax(axis) @ values).mT.reshape(x.shape)
+
+
+@pytest.mark.parametrize(
+    ("before", "folds"),
+    [
+        (lambda x, a, b: a(x) + resize(b(F.avg_pool2d(x, 2)), (6, 8)), True),
+        (lambda x, a, b: a(x) + x.sin(), False),
+        (lambda x, a, b: a(x) + b(x.amax(2, keepdim=True)), False),
+        (lambda x, a, b: _attend(x, -1), True),
+        (lambda x, a, b: _attend(x, -2), False),
+    ],
+)
+def test_normalisation_folds_through_sums_and_attention(before, folds):
+    layers = {"a": nn.Conv2d(4, 4, 1), "b": nn.Conv2d(4, 4, 1, bias=False), "norm": nn.BatchNorm2d(4)}
+    model, _ = rewritten(Function(lambda x, a, b, norm: norm(before(x, a, b)).neg(), **layers), 2, 4, 6, 8)
+    assert ("Mul" not in op_types(model)) == folds
 
 
 @pytest.mark.parametrize(("side", "corners", "fires"), [(7, 0, True), (9, 0, True), (7, 1, False), (3, 0, False)])

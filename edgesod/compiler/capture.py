@@ -20,6 +20,8 @@ from edgesod.compiler.origins import first_line, origin, origin_of_error
 from edgesod.errors import InputError
 from edgesod.graph import IR_VERSION, OPSET
 
+_CLAMPS = {getattr(torch.ops.aten, name).default for name in ("clamp", "clamp_", "clip", "clip_")}
+
 
 class Probability(nn.Module):
     """What a bundle computes. Of several outputs the first is the prediction, and the rest serve only training."""
@@ -70,6 +72,15 @@ def _trace(module: nn.Module, input_shape: Sequence[int]) -> torch.export.Export
         raise InputError(f"Cannot capture {origin_of_error(error, module)} as a fixed graph: {cause}") from error
 
 
+def _match_bounds(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+    """The exporter fails on `x.clamp(0, 0.5)`, where only one bound is written as a whole number."""
+    for node in program.graph.nodes:
+        if node.target in _CLAMPS and {type(bound) for bound in node.args[1:]} == {int, float}:
+            node.args = (node.args[0], *map(float, node.args[1:]))
+    program.graph_module.recompile()
+    return program
+
+
 def _translate(program: torch.export.ExportedProgram) -> torch.onnx.ONNXProgram | None:
     try:
         return torch.onnx.export(program, opset_version=OPSET, optimize=False, verbose=False)
@@ -86,7 +97,7 @@ def _translate(program: torch.export.ExportedProgram) -> torch.onnx.ONNXProgram 
 
 def capture(module: nn.Module, input_shape: Sequence[int]) -> ir.Model:
     with quiet(), torch.no_grad():
-        exported = _translate(lower_complex(_trace(module, input_shape)))
+        exported = _translate(_match_bounds(lower_complex(_trace(module, input_shape))))
     assert exported is not None
     model: ir.Model = exported.model
     model.ir_version, model.producer_name, model.producer_version = IR_VERSION, "edgesod", None

@@ -45,10 +45,7 @@ def chunk_attention(model: ir.Model) -> None:
             part = op.cut(queries, -2, slice(start, start + size))
             for step in steps:
                 *leading, _, columns = shape(step.outputs[0])
-                attributes = {key: attribute.value for key, attribute in step.attributes.items()}
-                part = typed(
-                    op(step.op_type, part, *step.inputs[1:], **attributes), (*leading, shape(part)[-2], columns)
-                )
+                part = typed(op.again(step, part, *step.inputs[1:]), (*leading, shape(part)[-2], columns))
             parts.append(part)
         op.replace(steps[-1].outputs[0], op.join(parts, -2))
     tidy(model)

@@ -46,6 +46,10 @@ class Convolution:
         return self.taps == (1, 1) and not any(self.pads) and self.strides == (1, 1)
 
     @property
+    def is_depthwise(self) -> bool:
+        return self.kernel.shape[:2] == (self.group, 1)
+
+    @property
     def output_shape(self) -> tuple[int, ...]:
         batch, _, *sides = shape(self.source)
         spans = [self.dilations[i] * (self.taps[i] - 1) + 1 for i in (0, 1)]
@@ -64,29 +68,31 @@ class Convolution:
         kernel[outputs, outputs // (len(kernel) // self.group)] = self.kernel
         return replace(self, kernel=kernel.reshape(len(kernel), -1, *self.taps), group=1)
 
+    def widened(self, pixels: int) -> "Convolution":
+        """That many neighbours in a row at once. Channels-last, the output has the same values in the same order."""
+        shifted = [np.pad(self.kernel, [(0, 0)] * 3 + [(shift, pixels - 1 - shift)]) for shift in range(pixels)]
+        kernel, bias = np.concatenate(shifted), np.tile(self.bias, pixels)
+        return replace(self, kernel=kernel, bias=bias, strides=(self.strides[0], pixels))
+
+    @property
+    def can_widen(self) -> bool:
+        return self.group == self.dilations[1] == self.strides[1] == 1
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {"group": self.group} | {key: list(getattr(self, key)) for key in _LISTS}
+
     def emit(self, op: Builder) -> ir.Value:
-        lists: dict[str, Any] = {key: list(getattr(self, key)) for key in _LISTS}
         arrays = self.kernel.astype(np.float32), self.bias.astype(np.float32)
-        return typed(op("Conv", self.source, *arrays, group=self.group, **lists), self.output_shape)
+        return typed(op("Conv", self.source, *arrays, **self.attributes), self.output_shape)
 
 
 def resize_like(resize: ir.Node, x: ir.Value, sides: tuple[int, ...], op: Builder) -> ir.Value:
     """`x`, enlarged to `sides` by the rule and the factor of another node."""
-    attributes = {key: attribute.value for key, attribute in resize.attributes.items()}
     by_size = len(resize.inputs) > 3 and resize.inputs[3] is not None
     sizing = (
-        [None, ints(*(sides[axis] for axis in attributes.get("axes", range(4))))] if by_size else [resize.inputs[2]]
+        [None, ints(*(sides[axis] for axis in resize.attributes.get_ints("axes", range(4))))]
+        if by_size
+        else [resize.inputs[2]]
     )
-    return typed(op("Resize", x, None, *sizing, **attributes), sides)
-
-
-def doubles_bilinearly(node: ir.Node | None) -> bool:
-    if node is None or node.op_type != "Resize" or len(before := shape(node.inputs[0])) != 4:
-        return False
-    scales = constant(node.inputs[2])
-    return (
-        node.attributes.get_string("mode") == "linear"
-        and node.attributes.get_string("coordinate_transformation_mode", "half_pixel").endswith("half_pixel")
-        and shape(node.outputs[0]) == (*before[:2], 2 * before[2], 2 * before[3])
-        and (scales is None or set(scales.tolist()) <= {1, 2})
-    )
+    return typed(op.again(resize, x, None, *sizing), sides)

@@ -2,6 +2,9 @@
 
 Interpolation weights add up to one and are the same for all channels, so W·↑x + b = ↑(W·x + b). Where an upsampled
 map is joined with others, W·[↑x, y] = ↑(W₁·x) + W₂·y. The upsampling may not get more channels than it had.
+
+A layer with few outputs takes every part of a join apart. Its sums are then smaller than the join, and in INT8 each
+part keeps a scale of its own.
 """
 
 import math
@@ -11,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from edgesod.compiler.convolutions import Convolution, resize_like
-from edgesod.graph import Builder, name, only_consumer, operand, shape, tidy, typed
+from edgesod.graph import MIN_CHANNELS, Builder, name, only_consumer, operand, shape, tidy, typed
 
 
 def _upsampling(value: ir.Value, outputs: int) -> ir.Node | None:
@@ -38,13 +41,14 @@ def _move(result: ir.Value, conv: Convolution, op: Builder) -> None:
         small.name, bias = f"{name(result)}.small_{index}", 0 * bias
         terms.append(resize_like(resize, small, shape(result), op))
         terms[-1].name = f"{name(result)}.grown_{index}"
-    if not terms:
+    apart = len(conv.kernel) < MIN_CHANNELS and len(parts) > 1
+    if not terms and not apart:
         return
-    if kept:
-        others, kernel = [part for part, _ in kept], np.concatenate([kernel for _, kernel in kept], 1)
+    for index, group in enumerate([[one] for one in kept] if apart else [kept] * bool(kept)):
+        others, kernel = [part for part, _ in group], np.concatenate([kernel for _, kernel in group], 1)
         source = op.join(others, 1, f"{name(result)}.others") if len(others) > 1 else others[0]
         terms.append(replace(conv, source=source, kernel=kernel, bias=bias).emit(op))
-        terms[-1].name = f"{name(result)}.large"
+        terms[-1].name, bias = f"{name(result)}.large_{index}", 0 * bias
     total = terms[0]
     for index, term in enumerate(terms[1:]):
         total = typed(op("Add", term, total), shape(result), label=f"{name(result)}.sum_{index}")

@@ -11,7 +11,8 @@ from itertools import product
 import numpy as np
 import onnx_ir as ir
 
-from edgesod.compiler.convolutions import Convolution, doubles_bilinearly, resize_like
+from edgesod.compiler.convolutions import Convolution, resize_like
+from edgesod.compiler.interpolation import whole_factors
 from edgesod.graph import Builder, name, only_consumer, operand, shape, tidy, typed
 
 #: The new form must save at least this share, to pay for its copies.
@@ -63,6 +64,6 @@ def fold_upsampling(model: ir.Model) -> None:
             continue
         side = conv.taps[0]
         plain = (conv.taps, conv.pads, conv.strides, conv.dilations) == ((side, side), (side // 2,) * 4, (1, 1), (1, 1))
-        if plain and side % 2 and conv.group == 1 and doubles_bilinearly(resize):
+        if plain and side % 2 and conv.group == 1 and whole_factors(resize) == (2, 2):
             _fold(node.outputs[0], conv, resize, op)
     tidy(model)

@@ -7,7 +7,7 @@ max over H, W           MaxPool with one window
 
 import onnx_ir as ir
 
-from edgesod.graph import Builder, activations, constant, ints, only_consumer, operand, shape, tidy, typed
+from edgesod.graph import TO_LAST, Builder, activations, constant, ints, only_consumer, operand, shape, tidy, typed
 
 
 def _is_spatial(node: ir.Node) -> bool:
@@ -24,7 +24,7 @@ def _weighted_sum(product: ir.Value, op: Builder) -> ir.Value | None:
     x, weight = by_shape.get(shape(product)), by_shape.get((batch, 1, height, width))
     if x is None or weight is None or channels == 1:
         return None
-    rows = op("Reshape", op("Transpose", x, perm=[0, 2, 3, 1]), ints(batch, height * width, channels))
+    rows = op("Reshape", op("Transpose", x, perm=TO_LAST), ints(batch, height * width, channels))
     return op("MatMul", op("Reshape", weight, ints(batch, 1, height * width)), rows)
 
 

@@ -19,7 +19,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from edgesod.graph import Builder, operand, shape
+from edgesod.graph import Builder, ints, operand, shape
 
 OP_TYPE = "FFT"
 
@@ -48,19 +48,10 @@ def _matrix(n: int, inverse: int) -> NDArray[np.complex128]:
     return np.asarray(roots[np.outer(np.arange(n), np.arange(n)) % n])
 
 
-def _product(
-    op: Builder, parts: list[ir.Value], matrix: NDArray[np.complex128], *, left: bool = False, real_only: bool = False
-) -> list[ir.Value]:
-    """The complex product of `parts` (real, and perhaps imaginary) with a constant matrix."""
-    cos, sin = op.value(matrix.real.astype(np.float32)), op.value(matrix.imag.astype(np.float32))
-
-    def times(x: ir.Value, factor: ir.Value | None) -> ir.Value:
-        return op("MatMul", factor, x) if left else op("MatMul", x, factor)
-
-    if len(parts) == 1:
-        return [times(parts[0], cos), times(parts[0], sin)][: 1 if real_only else 2]
-    real = op("Sub", times(parts[0], cos), times(parts[1], sin))
-    return [real] if real_only else [real, op("Add", times(parts[0], sin), times(parts[1], cos))]
+def _in_pairs(matrix: NDArray[np.complex128]) -> NDArray[np.float32]:
+    """A complex matrix as a real one, indexed by the result's part and place, then the operand's part and place."""
+    blocks = np.array([[matrix.real, -matrix.imag], [matrix.imag, matrix.real]], np.float32)
+    return blocks.transpose(0, 2, 1, 3)
 
 
 def mirror_counts(length: int) -> NDArray[Any]:
@@ -69,18 +60,30 @@ def mirror_counts(length: int) -> NDArray[Any]:
 
 
 def transform(
-    op: Builder, parts: list[ir.Value], sides: Sequence[int], inverse: int, onesided: int, scale: float
+    op: Builder, parts: list[ir.Value], sides: Sequence[int], rank: int, inverse: int, onesided: int, scale: float
 ) -> list[ir.Value]:
-    """The transform as standard ONNX. `sides` are the signal's last one or two."""
-    length = sides[-1]
-    rows = _matrix(sides[0], inverse) if len(sides) == 2 else None
-    columns = _matrix(length, inverse) * scale
-    kept = length // 2 + 1 if onesided else length
-    if inverse and onesided:
-        parts = parts if rows is None else _product(op, parts, rows, left=True)
-        return _product(op, parts, columns[:kept] * mirror_counts(length)[:, None], real_only=True)
-    parts = _product(op, parts, columns[:, :kept])
-    return parts if rows is None else _product(op, parts, rows, left=True)
+    """The transform as standard ONNX. `sides` are the signal's.
+
+    Both parts go through each product together. A row that holds them side by side is, in memory, a row of each.
+    """
+    length, real_result = sides[-1], inverse and onesided
+    kept, columns = length // 2 + 1 if onesided else length, _matrix(length, inverse) * scale
+    pairs = _in_pairs(columns[:, :kept] * mirror_counts(length) if real_result else columns[:kept])[:, :, : len(parts)]
+    right = pairs.reshape(*pairs.shape[:2], -1).transpose(2, 0, 1)
+
+    def joined(axis: int) -> ir.Value:
+        return op("Concat", *parts, axis=axis) if len(parts) > 1 else parts[0]
+
+    if rank == 1:
+        both = joined(-1)
+        return [op("MatMul", both, right[:, part]) for part in range(1 if real_result else 2)]
+    leading, height = sides[:-2], sides[-2]
+    left = _in_pairs(_matrix(height, inverse))
+    if real_result:
+        rows = op("MatMul", left.transpose(1, 0, 2, 3).reshape(2 * height, -1), joined(-2))
+        return [op("MatMul", op("Reshape", rows, ints(*leading, height, 2 * kept)), right[:, 0])]
+    rows = op("Reshape", op("MatMul", joined(-1), right.reshape(-1, 2 * kept)), ints(*leading, 2 * height, kept))
+    return [op("MatMul", left[part].transpose(0, 2, 1).reshape(height, -1), rows) for part in (0, 1)]
 
 
 def expand(node: ir.Node, op: Builder, target: str) -> list[ir.Value]:
@@ -88,5 +91,5 @@ def expand(node: ir.Node, op: Builder, target: str) -> list[ir.Value]:
         node.attributes[key].as_int() for key in ("rank", "inverse", "onesided", "length")
     )
     parts = [operand(node, index) for index in range(len(node.inputs))]
-    sides = (*shape(parts[0])[-rank:-1], length)
-    return transform(op, parts, sides, inverse, onesided, node.attributes["scale"].as_float())
+    sides = (*shape(parts[0])[:-1], length)
+    return transform(op, parts, sides, rank, inverse, onesided, node.attributes["scale"].as_float())

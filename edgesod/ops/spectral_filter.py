@@ -30,9 +30,9 @@ def reference(
 
 def expand(node: ir.Node, op: Builder, target: str) -> list[ir.Value]:
     x, real, *imag = (operand(node, index) for index in range(len(node.inputs)))
-    sides, onesided = shape(x)[-node.attributes["rank"].as_int() :], node.attributes["onesided"].as_int()
-    a, b = fft.transform(op, [x], sides, 0, onesided, 1.0)
+    rank, onesided = (node.attributes[key].as_int() for key in ("rank", "onesided"))
+    a, b = fft.transform(op, [x], shape(x), rank, 0, onesided, 1.0)
     parts = [op("Mul", a, real), op("Mul", b, real)]
     if imag:
         parts = [op("Sub", parts[0], op("Mul", b, imag[0])), op("Add", parts[1], op("Mul", a, imag[0]))]
-    return fft.transform(op, parts, sides, 1, onesided, node.attributes["scale"].as_float())
+    return fft.transform(op, parts, shape(node.outputs[0]), rank, 1, onesided, node.attributes["scale"].as_float())

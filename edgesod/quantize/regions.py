@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import onnx_ir as ir
 
 from edgesod.graph import MIN_CHANNELS, activations, constant, name, only_consumer, shape, weights
@@ -31,6 +32,8 @@ def is_layer(node: ir.Node) -> bool:
     output = shape(node.outputs[0])
     if node.op_type == "MatMul":
         return kernel.ndim == 2 and min(kernel.shape) >= MIN_CHANNELS and math.prod(output[1:-1]) > 1
+    if node.attributes.get_string("auto_pad", "NOTSET") != "NOTSET" or kernel.dtype != np.float32:
+        return False
     return kernel.ndim == 4 and max(output[1], shape(node.inputs[0])[1]) >= MIN_CHANNELS and math.prod(output[2:]) > 1
 
 

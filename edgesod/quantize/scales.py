@@ -1,15 +1,16 @@
 """Scales for activations and integer weights for layers, from a calibration."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from edgesod.compiler.convolutions import Convolution
 from edgesod.data.images import Floats
 from edgesod.errors import InputError
-from edgesod.graph import MOVES, constant, name, only_consumer, operand, weights
+from edgesod.graph import MOVES, name, only_consumer, operand
 from edgesod.quantize.ranges import Range, choose_range
 from edgesod.quantize.statistics import Statistics
 
@@ -35,6 +36,10 @@ class Calibration:
         after = only_consumer(value)
         return self.tensors.get(name(after.outputs[0])) if after is not None and after.op_type == "Reshape" else None
 
+    def means(self, value: ir.Value) -> NDArray[Any] | None:
+        statistics = self.tensors.get(name(value))
+        return statistics.means if statistics else None
+
     def range(self, value: ir.Value, symmetric: bool) -> Range:
         key = name(value), symmetric
         if key not in self._ranges:
@@ -48,52 +53,51 @@ class Calibration:
         return self._ranges[key]
 
 
-@dataclass(frozen=True)
-class IntegerLayer:
-    kernel: NDArray[np.int8]
-    #: One per output channel, which lies along `axis` of the kernel.
-    scales: Floats
-    axis: int
-    bias: Floats | None
-
-
-def _reach(kernel: Floats, axis: int, paired: bool) -> Floats:
-    """Per output channel, the weight that gets the last level.
+def _scales(rows: NDArray[Any], floor: Any, scale_type: type, paired: bool) -> Floats:
+    """One for each output's row of weights: at least `floor`, and a number that `scale_type` holds.
 
     Without VNNI, x86 adds the products of two neighbouring inputs in 16 bits, so two `paired` weights may add up to
-    no more than 128. Neighbours are in the order of rows, columns and channels. One level is left for their rounding.
+    no more than 128. One level is left for their rounding.
     """
-    rows = np.moveaxis(kernel, 1, -1).reshape(len(kernel), -1) if axis == 0 else kernel.T
-    alone = np.abs(rows).max(1)
-    return np.maximum(alone, np.abs(rows[:, 1:] + rows[:, :-1]).max(1, initial=0)) if paired else alone
+    reach = np.abs(rows).max(1)
+    if paired:
+        reach = np.maximum(reach, np.abs(rows[:, 1:] + rows[:, :-1]).max(1, initial=0))
+    return np.asarray(np.maximum(reach / LEVELS, floor).astype(scale_type), np.float32)
 
 
-def round_layer(
-    node: ir.Node, calibration: Calibration, floor: Any, scale_type: type, paired: bool = False
-) -> IntegerLayer:
-    """Round each output channel's weights, with scales of at least `floor` that `scale_type` holds.
+def round_matrix(matrix: Floats, floor: Any, scale_type: type, paired: bool = False) -> tuple[NDArray[np.int8], Floats]:
+    """A linear layer's weights as integers, and the scale of each column."""
+    scales = _scales(matrix.T, floor, scale_type, paired)
+    return np.rint(matrix / scales).clip(-LEVELS, LEVELS).astype(np.int8), scales
 
-    Rounding shifts a convolution's output by (W − Ŵ)·E[x] on average, so that is added back to its bias.
+
+def _round_taps(exact: NDArray[Any]) -> NDArray[Any]:
+    """Round so that each input's errors add up to under half a step, since its taps see much the same value.
+
+    The taps that were nearest to rounding the other way do so.
     """
-    kernel = weights(node)
-    assert kernel is not None
-    axis = 0 if node.op_type == "Conv" else 1
-    others = tuple(i for i in range(kernel.ndim) if i != axis)
-    scales = np.maximum(_reach(kernel, axis, paired) / LEVELS, floor).astype(scale_type).astype(np.float32)
-    steps = np.expand_dims(scales, others)
-    rounded = np.rint(kernel / steps).clip(-LEVELS, LEVELS)
-    if node.op_type != "Conv":
-        return IntegerLayer(rounded.astype(np.int8), scales, axis, None)
-    bias = bias_of(node).astype(np.float64)
-    statistics = calibration.tensors.get(name(operand(node, 0)))
-    if statistics is not None and statistics.means is not None:
-        groups = node.attributes.get_int("group", 1)
-        lost = (kernel - rounded * steps).sum((2, 3), dtype=np.float64).reshape(groups, -1, kernel.shape[1])
-        bias += (lost * statistics.means.reshape(groups, 1, -1)).sum(2).ravel()
-    return IntegerLayer(rounded.astype(np.int8), scales, axis, bias.astype(np.float32))
+    taps = exact.reshape(*exact.shape[:2], -1)
+    rounded = np.rint(taps)
+    if taps.shape[2] > 1:
+        excess = np.rint((rounded - taps).sum(2, keepdims=True))
+        rank = np.argsort(np.argsort((taps - rounded) * np.sign(excess), 2, stable=True), 2)
+        rounded -= np.sign(excess) * (rank < np.abs(excess))
+    return np.asarray(rounded.clip(-LEVELS, LEVELS).reshape(exact.shape))
 
 
-def bias_of(conv: ir.Node) -> Floats:
-    bias, kernel = constant(conv.inputs[2]) if len(conv.inputs) > 2 else None, weights(conv)
-    assert kernel is not None
-    return np.zeros(len(kernel), np.float32) if bias is None else bias
+def round_convolution(
+    conv: Convolution, means: NDArray[Any] | None, floor: Any, scale_type: type, paired: bool = False
+) -> tuple[Convolution, Floats]:
+    """The convolution with whole numbers in its kernel, and the scale of each output.
+
+    Rounding shifts the output by (W − Ŵ)·E[x] on average, so that is added back to the bias.
+    """
+    kernel, bias = conv.kernel, conv.bias
+    # Neighbours are in the order of rows, columns and channels.
+    scales = _scales(np.moveaxis(kernel, 1, -1).reshape(len(kernel), -1), floor, scale_type, paired)
+    steps = scales[:, None, None, None]
+    rounded = _round_taps(kernel / steps)
+    if means is not None:
+        lost = (kernel - rounded * steps).sum((2, 3)).reshape(conv.group, -1, kernel.shape[1])
+        bias = bias + (lost * means.reshape(conv.group, 1, -1)).sum(2).ravel()
+    return replace(conv, kernel=rounded, bias=bias), scales

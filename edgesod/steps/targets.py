@@ -10,6 +10,7 @@ from edgesod.bundle import CPU_GRAPH, NATIVE_GRAPH, PLUGIN_GRAPH
 from edgesod.compiler.chunk_attention import chunk_attention
 from edgesod.compiler.lower_special import expand_special, mark_plugins
 from edgesod.compiler.pool_on_cpu import pool_on_cpu
+from edgesod.compiler.tune_for_cpu import tune_for_cpu
 from edgesod.graph import DOMAIN, macs, serialise
 from edgesod.quantize.cpu_qdq import insert_cpu_qdq
 from edgesod.quantize.cpu_regions import slower_layers
@@ -63,6 +64,7 @@ def lower(
             insert_cpu_qdq(model, calibration, {*in_float, *slower})
         elif precision == "fp16":
             store_weights_in_fp16(model)
+        tune_for_cpu(model)
         expand_special(model, target)
         return Lowered(target, {CPU_GRAPH: model}, facts)
     if precision != "fp32":

@@ -1,0 +1,145 @@
+"""An integer convolution, and the shapes in which ONNX Runtime's kernel is quickest.
+
+The kernel reads input channels in fours and writes at least 16 outputs at once, and it keeps maps channels-last. In
+that layout, neighbouring pixels and their channels are one run of bytes, so these forms need no shuffling:
+
+    few outputs       several neighbouring pixels at once, as the outputs of a wider kernel with that stride
+    a joined input    the parts' rows in turn, under a kernel as tall as there are parts
+    odd channels      filled up with planes that have no weight
+
+The transposes written here cancel against the runtime's own.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from edgesod.compiler.convolutions import Convolution
+from edgesod.graph import TO_FIRST, TO_LAST, Builder, ints, shape, typed
+
+QUAD, BLOCK = 4, 16
+#: On a smaller map, the further nodes cost more than a better shape saves.
+MIN_PIXELS = 1024
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The integer q stands for scale · (q − zero)."""
+
+    scale: np.float32
+    zero: np.uint8
+
+    @classmethod
+    def over(cls, low: float, high: float) -> "Grid":
+        scale = np.float32(max((high - low) / 255, 1e-9))
+        return cls(scale, np.uint8(round(-low / scale)))
+
+    def round(self, x: Any) -> NDArray[np.uint8]:
+        return np.asarray((np.rint(x / self.scale) + self.zero).clip(0, 255), np.uint8)
+
+    def quantize(self, op: Builder, x: ir.Value) -> ir.Value:
+        return op("QuantizeLinear", x, self.scale, self.zero)
+
+    def restore(self, op: Builder, integers: ir.Value) -> ir.Value:
+        return op("DequantizeLinear", integers, self.scale, self.zero)
+
+
+def least_scales(bias: NDArray[Any], grid: Grid) -> NDArray[Any]:
+    """For a layer's weights. Its bias is counted in steps of the input's scale times theirs, and must fit 32 bits."""
+    return np.asarray(np.maximum(np.abs(bias) / grid.scale / 2**29, 1e-9))
+
+
+def layer_constants(
+    op: Builder, kernel: NDArray[Any], axis: int, scales: NDArray[np.float32], bias: NDArray[Any], grid: Grid
+) -> list[ir.Value]:
+    """The dequantized weights, with their outputs along `axis`, and any bias of a layer whose input is on `grid`."""
+    weights = op("DequantizeLinear", kernel.astype(np.int8), scales, np.zeros_like(scales, np.int8), axis=axis)
+    if not bias.any():
+        return [weights]
+    steps = scales * grid.scale
+    return [weights, op("DequantizeLinear", np.rint(bias / steps).astype(np.int32), steps, axis=0)]
+
+
+def as_bytes(value: ir.Value, sides: Sequence[int]) -> ir.Value:
+    return typed(value, sides, ir.DataType.UINT8)
+
+
+def channels_last(op: Builder, x: ir.Value) -> ir.Value:
+    return op("Transpose", x, perm=TO_LAST)
+
+
+def read_as(op: Builder, last: ir.Value, sides: Sequence[int]) -> ir.Value:
+    """The N×C×H×W map of these `sides` whose channels-last bytes are those of `last`."""
+    return as_bytes(op("Transpose", op("Reshape", last, ints(*(sides[i] for i in TO_LAST))), perm=TO_FIRST), sides)
+
+
+def filled(kernel: NDArray[Any], channels: int) -> NDArray[Any]:
+    return np.pad(kernel, [(0, 0), (0, channels - kernel.shape[1]), (0, 0), (0, 0)])
+
+
+def is_large(sides: Sequence[int]) -> bool:
+    return math.prod(sides[2:]) >= MIN_PIXELS
+
+
+def join_channels(op: Builder, parts: Sequence[ir.Value]) -> ir.Value:
+    """Filled up to a multiple of four channels."""
+    batch, _, *sides = shape(parts[0])
+    channels, last = sum(shape(part)[1] for part in parts), [channels_last(op, part) for part in parts]
+    if missing := -channels % QUAD:
+        last.append(op("Expand", np.uint8(0), ints(batch, *sides, missing)))
+    return read_as(op, op("Concat", *last, axis=3), (batch, channels + missing, *sides))
+
+
+def stack_rows(op: Builder, parts: Sequence[ir.Value]) -> ir.Value:
+    """The first row of each part, then the second of each, and so on. That copies whole rows, and not pixels."""
+    batch, channels, height, width = shape(parts[0])
+    rows = [op("Reshape", channels_last(op, part), ints(batch, height, width * channels)) for part in parts]
+    return read_as(op, op("Concat", *rows, axis=2), (batch, channels, height * len(parts), width))
+
+
+@dataclass(frozen=True)
+class IntegerConvolution:
+    #: On integers that lie on `grid`. Its kernel holds whole numbers, and its bias is in real units.
+    conv: Convolution
+    grid: Grid
+    #: The kernel's, one for all or one per output.
+    scales: NDArray[np.float32]
+
+    def reading(self, source: ir.Value) -> "IntegerConvolution":
+        """On a source with further channels, which get no weight."""
+        return replace(self, conv=replace(self.conv, source=source, kernel=filled(self.conv.kernel, shape(source)[1])))
+
+    def _in_quads(self, op: Builder) -> "IntegerConvolution":
+        batch, channels, *sides = shape(self.conv.source)
+        if not (missing := -channels % QUAD) or self.conv.group > 1:
+            return self
+        planes = op("Concat", self.conv.source, op("Expand", np.uint8(0), ints(batch, missing, *sides)), axis=1)
+        return self.reading(as_bytes(planes, (batch, channels + missing, *sides)))
+
+    def _pixels_at_once(self) -> int:
+        conv, sides = self.conv, self.conv.output_shape
+        if not conv.can_widen or not is_large(sides):
+            return 1
+        if sides[1] == BLOCK:  # half of the registers would idle
+            return math.gcd(sides[3], 2 if conv.taps[1] >= 3 else 1)
+        return math.gcd(sides[3], BLOCK // sides[1]) if BLOCK % sides[1] == 0 else 1
+
+    def _nodes(self, op: Builder, result: Grid) -> ir.Value:
+        conv = self.conv
+        constants = layer_constants(op, conv.kernel, 0, self.scales, conv.bias, self.grid)
+        real = op("Conv", self.grid.restore(op, conv.source), *constants, **conv.attributes)
+        return as_bytes(result.quantize(op, real), conv.output_shape)
+
+    def emit(self, op: Builder, result: Grid) -> ir.Value:
+        """The output, as integers on the grid `result`."""
+        whole = self._in_quads(op)
+        if (pixels := whole._pixels_at_once()) == 1:
+            return whole._nodes(op, result)
+        scales = np.tile(self.scales, pixels) if self.scales.ndim else self.scales
+        wide = IntegerConvolution(whole.conv.widened(pixels), self.grid, scales)
+        return read_as(op, channels_last(op, wide._nodes(op, result)), self.conv.output_shape)
