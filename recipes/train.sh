@@ -13,4 +13,5 @@ for model; do
   if [ "$model" = dafnet ]; then own+=(--set loss=bce_iou); fi  # class balance favours maps that are too wide
   stage "$model-2" 2-decoder "${own[@]}" --backbone-weights "$runs/backbone/best.safetensors"
   stage "$model-3" 3-whole "${own[@]}" --weights "$runs/$model-2/best.safetensors"
+  stage "$model-4" 4-longer "${own[@]}" --weights "$runs/$model-3/best.safetensors"
 done

@@ -46,6 +46,13 @@ def test_training_learns_and_keeps_the_best_validation_epoch(tiny_weights):
     assert Checkpoint.read(tiny_weights).notes["validation"]["epoch"] == 1 + history.index(max(history))
 
 
+def test_a_recipe_can_keep_the_last_epoch(tiny_registered, dataset, tmp_path, monkeypatch):
+    falling = iter([0.9, 0.8])
+    monkeypatch.setattr("edgesod.training.loop._validate", lambda *_: {"s_measure": next(falling)})
+    row = edgesod.train("tiny", data=dataset, out=tmp_path, epochs=2, overrides={"keep": "last"})
+    assert row["epoch"] == Checkpoint.read(tmp_path / "best.safetensors").notes["validation"]["epoch"] == 2
+
+
 def test_a_killed_run_resumes_to_the_same_weights(tiny_weights, dataset, tmp_path):
     command = [sys.executable, TESTS / "tiny.py", "train", "--model", "tiny", "--data", dataset, "--out", tmp_path]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
@@ -102,7 +109,7 @@ edgesod.train("tiny", data={str(dataset)!r}, out={str(tmp_path)!r})
 def test_two_processes_learn_what_one_does_in_two_chunks(tiny_registered, dataset, tmp_path):
     call = ["train", "--model", "tiny", "--data", dataset, "--epochs", "2", "--batch", "8", "--set", "optimizer=sgd"]
     command = [*TORCHRUN, TESTS / "tiny.py", *call, "--out", tmp_path / "two"]
-    assert subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.count("is the best") == 1
+    assert subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.count("kept epoch") == 1
     cli_json(*call, "--set", "chunk=4", "--out", tmp_path / "one")
     cli_json(*call, "--out", tmp_path / "whole")
     one, two, whole = (final_weights(tmp_path / run) for run in ("one", "two", "whole"))

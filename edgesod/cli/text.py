@@ -28,9 +28,7 @@ def models(result: list[Result]) -> str:
 
 
 def training(result: Result) -> str:
-    return "{model}: epoch {epoch} is the best, with validation S {s_measure:.4f}.\nWeights: {checkpoint}".format(
-        **result
-    )
+    return "{model}: kept epoch {epoch}, with validation S {s_measure:.4f}.\nWeights: {checkpoint}".format(**result)
 
 
 def export(manifest: Result) -> str:

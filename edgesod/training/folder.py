@@ -14,6 +14,7 @@ from edgesod.errors import InputError
 from edgesod.files import write_whole
 from edgesod.models.checkpoint import Checkpoint, weights_of
 from edgesod.training.qat import separate
+from edgesod.training.recipes import Recipe
 from edgesod.training.settings import Settings
 from edgesod.training.state import State, read_state, save_state
 from edgesod.training.trainer import Trainer
@@ -21,6 +22,11 @@ from edgesod.training.trainer import Trainer
 BEST, STATE, LOG, RECIPE, BOARD = "best.safetensors", "state.safetensors", "log.csv", "recipe.toml", "tensorboard"
 
 Row = dict[str, Any]
+
+
+def kept_row(history: list[Row], recipe: Recipe) -> Row:
+    """The epoch whose weights are the run's result."""
+    return history[-1] if recipe.keep == "last" else max(history, key=lambda row: row["s_measure"])
 
 
 class RunFolder(ExitStack):
@@ -55,8 +61,7 @@ class RunFolder(ExitStack):
     def record(self, settings: Settings, history: list[Row], trainer: Trainer, data: str) -> None:
         """Write down the last epoch of `history`. The state goes last: until then, a resume repeats the epoch."""
         assert self._board is not None
-        *earlier, row = history
-        if all(row["s_measure"] > other["s_measure"] for other in earlier):
+        if kept_row(history, settings.recipe) is (row := history[-1]):
             notes = {"data": data, "recipe": settings.to_json()["recipe"], "validation": row}
             tensors, ranges = separate(weights_of(trainer.kept))
             Checkpoint(settings.network, settings.preprocessing, tensors, notes, ranges).save(self.path / BEST)

@@ -24,7 +24,7 @@ from edgesod.models.registry import custom_options
 from edgesod.progress import log, track
 from edgesod.runtime.overlap import chunks
 from edgesod.runtime.predictor import input_batch
-from edgesod.training.folder import BEST, Row, RunFolder
+from edgesod.training.folder import BEST, Row, RunFolder, kept_row
 from edgesod.training.optimise import rate_share
 from edgesod.training.pairs import Batches, Pairs, read_labelled
 from edgesod.training.processes import join_group
@@ -91,8 +91,7 @@ def _run(
         folder.begin(settings, history, trainer)
         where = f"{group.size} × {group.device.type}" if group.size > 1 else group.device.type
         log.info(
-            f"Training {settings.network} on {len(dataset.train)} images ({where}); "
-            f"{len(dataset.validation)} choose the best epoch."
+            f"Training {settings.network} on {len(dataset.train)} images ({where}); {len(dataset.validation)} validate."
         )
 
     def finish_epoch() -> Row:
@@ -141,7 +140,7 @@ def train(
     """Train from an ImageNet backbone, or fine-tune `weights` (a path, or "shipped"). docs/training.md has the rest.
 
     `out` gets the logs and best.safetensors, the epoch with the highest validation S-measure. With `resume`, the run
-    in `out` continues under its own settings. Returns the best epoch's row of the log.
+    in `out` continues under its own settings. Returns the kept epoch's row of the log.
     """
     named = {
         key: value
@@ -187,5 +186,5 @@ def train(
             cores = (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
             workers = min(cores, 8) if group.device.type == "cuda" else 0
         _run(folder, settings, dataset, trainer, history, workers)
-    best = max(history, key=lambda row: row["s_measure"])
+    best = kept_row(history, settings.recipe)
     return best | {"model": str(settings.network), "checkpoint": str(folder.path / BEST), "rank": group.rank}

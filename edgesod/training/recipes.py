@@ -47,6 +47,7 @@ class Recipe(msgspec.Struct, frozen=True, kw_only=True):
     frozen_statistics: bool = False
     qat: bool = False
     average: Annotated[float, Meta(ge=0, lt=1)] = 0.0
+    keep: Literal["best", "last"] = "best"
 
     loss: Literal["bce_iou", "pc_weight", "pc_weight_plus_one", "structure", "class_balanced", "surrounding"]
     iou_weight: Amount = 0.0
