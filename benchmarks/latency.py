@@ -74,8 +74,8 @@ def stock_routes(stock: Stock) -> dict[str, Callable[[], Backend]]:
     }
 
 
-def compare(model: str, dataset: Dataset, work: Path, peak: float, **options: Any) -> float:
-    """Print one network's table. Returns how many times slower than ours the fastest route that counts is."""
+def compare(model: str, dataset: Dataset, work: Path, peak: float, **options: Any) -> list[float]:
+    """Print one network's table. Returns our gain over the fastest route that counts, through each interface."""
     size, input_size, batch, threads = (options[key] for key in ("size", "input_size", "batch", "threads"))
     trained = size == "edge"
     subject = Subject.of(*find_weights(model, size, SHIPPED if trained else None), input_size, batch)
@@ -84,7 +84,7 @@ def compare(model: str, dataset: Dataset, work: Path, peak: float, **options: An
     if not ((bundle := folder / "bundle") / MANIFEST).exists():
         data = options["data"] if input_size and trained else None
         arguments = {"size": size, "untrained": not trained, "input_size": input_size, "batch": batch, "data": data}
-        edgesod.export(model, target="cpu", out=bundle, **arguments)
+        edgesod.export(model, target="cpu", out=bundle, calibration_images=options["calibration_images"], **arguments)
     inputs = list(batches(dataset.train[: options["calibration_images"]], reference, "reading"))
     click.echo(f"\n{subject.network}, input {inputs[0].shape}")
     makers = stock_routes(Stock(subject.module, inputs, threads, folder))
@@ -121,7 +121,7 @@ def compare(model: str, dataset: Dataset, work: Path, peak: float, **options: An
     click.echo(
         f"{share:.0%} of the INT8 peak; a first result in {first_result(bundle, samples[0].image, threads):.2f} s"
     )
-    return min(alone[name]["p50_ms"] for name in backends if right[name]) / alone[OURS]["p50_ms"]
+    return [min(t[name]["p50_ms"] for name in backends if right[name]) / t[OURS]["p50_ms"] for t in (alone, whole)]
 
 
 @click.command(help=__doc__)
@@ -135,10 +135,10 @@ def main(models: list[str], work: str | None, **options: Any) -> None:
     with workplace(work, options["threads"]) as folder:
         click.echo(f"INT8 peak: {(peak := int8_peak(options['threads'])) / 1e9:.0f} GMAC/s")
         gains = [compare(model, open_dataset(options["data"]), folder, peak, **options) for model in models]
-    each = ", ".join(f"{model} {gain:.2f}" for model, gain in zip(models, gains, strict=True))
-    click.echo(
-        f"\nOver the fastest stock route that counts: {each}; geometric mean {statistics.geometric_mean(gains):.2f}"
-    )
+    click.echo("\nOur gain over the fastest stock route that counts:")
+    for interface, own in zip(("network", "image to map"), zip(*gains, strict=True), strict=True):
+        each = ", ".join(f"{model} {gain:.2f}" for model, gain in zip(models, own, strict=True))
+        click.echo(f"{interface}: {each}; geometric mean {statistics.geometric_mean(own):.2f}")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import onnxruntime
 from edgesod.runtime.onnx_backend import count_threads
 
 #: Calls take at least this many turns, of at most this length.
-MIN_TURNS, TURN_SECONDS = 4, 0.25
+MIN_TURNS, TURN_SECONDS = 4, 0.1
 
 
 def time_calls(calls: Mapping[str, Callable[[], object]], seconds: float) -> dict[str, dict[str, float]]:
