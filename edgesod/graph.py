@@ -52,6 +52,10 @@ def constant(value: ir.Value | None) -> NDArray[Any] | None:
     return None if value is None or value.const_value is None else value.const_value.numpy()
 
 
+def attributes_of(node: ir.Node) -> dict[str, Any]:
+    return {key: attribute.value for key, attribute in node.attributes.items()}
+
+
 def is_float(value: ir.Value | None) -> bool:
     return value is not None and value.dtype == ir.DataType.FLOAT
 
@@ -114,7 +118,7 @@ class Builder:
 
     def again(self, node: ir.Node, *inputs: Operand) -> ir.Value:
         """The node's operator, with its attributes, on other inputs."""
-        return self(node.op_type, *inputs, **{key: attribute.value for key, attribute in node.attributes.items()})
+        return self(node.op_type, *inputs, **attributes_of(node))
 
     def replace(self, old: ir.Value, new: ir.Value) -> None:
         """Let the fresh value `new` take over the uses, name, shape and type of `old`."""

@@ -159,3 +159,46 @@ def test_an_activation_on_its_signed_neighbours_grid_stays_integer(activation):
     model, steps = in_int8(lambda x, first, last: last(torch.cat([activation(first(x)), x], 1)), **layers)
     assert steps <= 3
     assert not {"Conv", "FusedConv"} & set(fused(model))
+
+
+class RandomMaps(nn.Module):
+    """Random steps, each on the last map and perhaps on an earlier one."""
+
+    STEPS = (
+        lambda x, y: x + y[:, :1],
+        lambda x, y: x * y.mean(1, keepdim=True).sigmoid(),
+        lambda x, y: x * x.mean((2, 3), keepdim=True).sigmoid(),
+        lambda x, y: torch.cat([x, y], 1),
+        lambda x, y: torch.cat([y[:, :1].tanh(), x, x.relu()], 1),
+        lambda x, y: torch.cat([x, y.chunk(2, 1)[1].clamp(0, 0.5)], 1),
+        lambda x, y: resize(F.avg_pool2d(x, 2), x.shape[2:]),
+        lambda x, y: resize(F.max_pool2d(x, 4), x.shape[2:]),
+    )
+
+    def __init__(self, rng, x):
+        super().__init__()
+        self.plan, self.layers = [], nn.ModuleList()
+        for index in range(10):
+            self.plan.append((rng.integers(len(self.STEPS)), rng.integers(index + 1)))
+            self.layers.append(nn.Identity())
+            side, outputs = int(rng.choice([1, 1, 3])), int(rng.choice([4, 16, 16, 24]))
+            layer = nn.Conv2d(self(x).shape[1], outputs, side, padding=side // 2)
+            nn.init.kaiming_normal_(layer.weight)
+            self.layers[-1] = nn.Sequential(layer, nn.ReLU() if rng.random() < 0.6 else nn.Identity())
+
+    def forward(self, x):
+        maps = [x]
+        for (step, earlier), layer in zip(self.plan, self.layers, strict=True):
+            maps.append(layer(self.STEPS[step](maps[-1], maps[earlier])))
+        return maps[-1].neg()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_networks_stay_close_in_int8(seed):
+    rng = np.random.default_rng(seed)
+    x = noise(1 + seed % 2, 16, *rng.choice([13, 32, 36, 43], 2), seed=seed)
+    net = RandomMaps(rng, torch.from_numpy(x))
+    model, expected = compiled(net, x), eager(net, x)
+    for target in ("cpu", "jetson"):
+        error = lowered(model, target, "int8", [x]).backend()(x) - expected
+        assert 0 < np.sqrt(np.mean(error**2)) < 0.08 * np.sqrt(np.mean(expected**2))

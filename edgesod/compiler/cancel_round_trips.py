@@ -9,14 +9,14 @@ import numpy as np
 import onnx_ir as ir
 
 from edgesod.compiler.fold_constants import fold_constants
-from edgesod.graph import Builder, ints, operand, shape, tidy
+from edgesod.graph import Builder, attributes_of, ints, operand, shape, tidy
 from edgesod.ops import fft
 
 
 def _cancels(first: ir.Node | None, second: ir.Node) -> bool:
     if first is None or first.op_type != fft.OP_TYPE or tuple(second.inputs) != tuple(first.outputs):
         return False
-    one, other = ({key: attribute.value for key, attribute in node.attributes.items()} for node in (first, second))
+    one, other = attributes_of(first), attributes_of(second)
     same = all(one[key] == other[key] for key in ("rank", "onesided", "length"))
     return same and one["inverse"] != other["inverse"] and not (one["onesided"] and one["inverse"])
 

@@ -15,7 +15,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
-from edgesod.graph import DOMAIN, Builder, ints, operand, shape, tidy, typed
+from edgesod.graph import DOMAIN, Builder, attributes_of, ints, operand, shape, tidy, typed
 from edgesod.ops import fft
 
 #: Up to this length, one large product is quicker than two thin ones and the copies between them.
@@ -104,7 +104,7 @@ def factor_transforms(model: ir.Model) -> None:
     op = Builder(model.graph)
     for node in [node for node in model.graph if node.op_type == fft.OP_TYPE and is_factored(node)]:
         parts = [operand(node, index) for index in range(len(node.inputs))]
-        results = _Factoring(op).whole(parts, **{key: attribute.value for key, attribute in node.attributes.items()})
+        results = _Factoring(op).whole(parts, **attributes_of(node))
         for old, new in zip(node.outputs, results, strict=True):
             op.replace(old, new)
         tidy(model)

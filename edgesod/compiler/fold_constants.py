@@ -6,7 +6,7 @@ from onnx_ir.passes import common
 from onnxscript import optimizer, rewriter
 from onnxscript.rewriter.rules import common as rules
 
-from edgesod.graph import DOMAIN, Builder, constant, tidy
+from edgesod.graph import DOMAIN, Builder, attributes_of, constant, tidy
 from edgesod.ops import SPECIAL
 
 #: Elements. High enough to fold the transposed weights of any linear layer.
@@ -35,8 +35,7 @@ def _evaluate_special(model: ir.Model) -> bool:
     fixed = [node for node in special if all(constant(value) is not None for value in node.inputs)]
     op = Builder(model.graph)
     for node in fixed:
-        attributes = {key: attribute.value for key, attribute in node.attributes.items()}
-        results = SPECIAL[node.op_type].reference(*map(constant, node.inputs), **attributes)
+        results = SPECIAL[node.op_type].reference(*map(constant, node.inputs), **attributes_of(node))
         for old, array in zip(node.outputs, results, strict=True):
             op.replace(old, op("Identity", array.astype(np.float32)))
     if fixed:

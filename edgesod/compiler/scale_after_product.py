@@ -8,7 +8,7 @@ import math
 
 import onnx_ir as ir
 
-from edgesod.graph import Builder, is_float, only_consumer, operand, shape, typed
+from edgesod.graph import Builder, is_float, only_consumer, operand, producer, shape, typed
 
 
 def _swaps_last_two(node: ir.Node) -> bool:
@@ -32,12 +32,6 @@ def _divisor(value: ir.Value, result: ir.Value) -> ir.Value | None:
     return divisor if pays and shape(divisor) == (*shape(value)[:-1], 1) else None
 
 
-def _undivided(value: ir.Value) -> ir.Value:
-    node = value.producer()
-    assert node is not None
-    return operand(node, 0)
-
-
 def scale_after_product(graph: ir.Graph, op: Builder) -> None:
     for node in list(graph):
         result = node.outputs[0]
@@ -45,11 +39,11 @@ def scale_after_product(graph: ir.Graph, op: Builder) -> None:
             continue
         left, right, divisors = operand(node, 0), operand(node, 1), []
         if (rows := _divisor(left, result)) is not None:
-            left, divisors = _undivided(left), [rows]
+            left, divisors = operand(producer(left), 0), [rows]
         turn = right.producer() if only_consumer(right) else None
         if turn is not None and _swaps_last_two(turn) and (columns := _divisor(operand(turn, 0), result)) is not None:
             order = _swap(len(shape(right)))
-            right = typed(op("Transpose", _undivided(operand(turn, 0)), perm=order), shape(right))
+            right = typed(op("Transpose", operand(producer(operand(turn, 0)), 0), perm=order), shape(right))
             divisors.append(typed(op("Transpose", columns, perm=order), [shape(columns)[axis] for axis in order]))
         if divisors:
             product = op("MatMul", left, right)

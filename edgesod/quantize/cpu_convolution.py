@@ -4,7 +4,6 @@ The kernel reads input channels in fours and writes at least 16 outputs at once,
 that layout, neighbouring pixels and their channels are one run of bytes, so these forms need no shuffling:
 
     few outputs       several neighbouring pixels at once, as the outputs of a wider kernel with that stride
-    a joined input    the parts' rows in turn, under a kernel as tall as there are parts
     odd channels      filled up with planes that have no weight
 
 The transposes written here cancel against the runtime's own.
@@ -21,6 +20,7 @@ from numpy.typing import NDArray
 
 from edgesod.compiler.convolutions import Convolution
 from edgesod.graph import TO_FIRST, TO_LAST, Builder, ints, shape, typed
+from edgesod.quantize.scales import round_convolution
 
 QUAD, BLOCK = 4, 16
 #: On a smaller map, the further nodes cost more than a better shape saves.
@@ -86,22 +86,6 @@ def is_large(sides: Sequence[int]) -> bool:
     return math.prod(sides[2:]) >= MIN_PIXELS
 
 
-def join_channels(op: Builder, parts: Sequence[ir.Value]) -> ir.Value:
-    """Filled up to a multiple of four channels."""
-    batch, _, *sides = shape(parts[0])
-    channels, last = sum(shape(part)[1] for part in parts), [channels_last(op, part) for part in parts]
-    if missing := -channels % QUAD:
-        last.append(op("Expand", np.uint8(0), ints(batch, *sides, missing)))
-    return read_as(op, op("Concat", *last, axis=3), (batch, channels + missing, *sides))
-
-
-def stack_rows(op: Builder, parts: Sequence[ir.Value]) -> ir.Value:
-    """The first row of each part, then the second of each, and so on. That copies whole rows, and not pixels."""
-    batch, channels, height, width = shape(parts[0])
-    rows = [op("Reshape", channels_last(op, part), ints(batch, height, width * channels)) for part in parts]
-    return read_as(op, op("Concat", *rows, axis=2), (batch, channels, height * len(parts), width))
-
-
 @dataclass(frozen=True)
 class IntegerConvolution:
     #: On integers that lie on `grid`. Its kernel holds whole numbers, and its bias is in real units.
@@ -109,6 +93,12 @@ class IntegerConvolution:
     grid: Grid
     #: The kernel's, one for all or one per output.
     scales: NDArray[np.float32]
+
+    @classmethod
+    def rounded(cls, conv: Convolution, grid: Grid, means: NDArray[Any] | None) -> "IntegerConvolution":
+        floor = least_scales(conv.bias, grid)
+        conv, scales = round_convolution(conv, means, floor, np.float32, paired=not conv.is_depthwise)
+        return cls(conv, grid, scales)
 
     def reading(self, source: ir.Value) -> "IntegerConvolution":
         """On a source with further channels, which get no weight."""

@@ -10,23 +10,13 @@ import numpy as np
 import onnx_ir as ir
 
 from edgesod.compiler.convolutions import Convolution
-from edgesod.graph import Builder, constant, ints, only_consumer, operand, producer, shape, tidy, typed
-from edgesod.quantize.cpu_convolution import (
-    QUAD,
-    Grid,
-    IntegerConvolution,
-    as_bytes,
-    filled,
-    is_large,
-    join_channels,
-    layer_constants,
-    least_scales,
-    stack_rows,
-)
-from edgesod.quantize.cpu_kernels import channel_mean, faster_form, is_channel_mean, spread_gate, spreads
+from edgesod.graph import Builder, attributes_of, constant, ints, only_consumer, operand, producer, shape, tidy, typed
+from edgesod.quantize.cpu_convolution import Grid, IntegerConvolution, as_bytes, layer_constants, least_scales
+from edgesod.quantize.cpu_joins import OpenJoin, is_open
+from edgesod.quantize.cpu_kernels import channel_mean, faster_form, is_channel_mean, spread_gate
 from edgesod.quantize.cpu_regions import SELECTING, integer_nodes, results
 from edgesod.quantize.regions import activated
-from edgesod.quantize.scales import Calibration, round_convolution, round_matrix
+from edgesod.quantize.scales import Calibration, round_matrix
 
 
 @dataclass(frozen=True)
@@ -45,20 +35,12 @@ class _Placement:
         self.twins: dict[ir.Value, Twin] = {}
         #: The measured value that each dequantized one stands for.
         self.measured: dict[ir.Value, ir.Value] = {}
-        #: Joins that only 1×1 layers read. Their parts keep their own grids, and the weights make up for it.
-        self.open_joins = {node.outputs[0]: list[Twin]() for node in self.nodes if self._is_open(node)}
-        self.joined: dict[ir.Value, ir.Value] = {}
-
-    def _is_open(self, node: ir.Node) -> bool:
-        value = node.outputs[0]
-        if node.op_type != "Concat" or node.attributes.get_int("axis") not in (1, -3) or value.is_graph_output():
-            return False
-        readers = [Convolution.of(user) if user in self.nodes else None for user in value.consumers()]
-        return all(conv is not None and conv.is_pointwise and conv.group == 1 for conv in readers)
+        self.open = {node for node in self.nodes if is_open(node, self.nodes)}
+        self.joins: dict[ir.Value, OpenJoin] = {}
 
     def grid(self, value: ir.Value) -> Grid:
         after = only_consumer(value)
-        if after in self.nodes and after.op_type == "Concat" and after.outputs[0] not in self.open_joins:
+        if after in self.nodes and after.op_type == "Concat" and after not in self.open:
             value = activated(after)  # on its neighbours' grid, joining is a copy
         return Grid.over(*self.calibration.range(value, symmetric=False))
 
@@ -77,45 +59,12 @@ class _Placement:
         self.twins[value] = self.twins[restored] = Twin(grid, as_bytes(integers, shape(value)), restored)
         self.measured[restored] = value
 
-    def rounded(self, conv: Convolution, grid: Grid, means: np.ndarray | None) -> IntegerConvolution:
-        conv, scales = round_convolution(
-            conv, means, least_scales(conv.bias, grid), np.float32, paired=not conv.is_depthwise
-        )
-        return IntegerConvolution(conv, grid, scales)
-
-    def over_join(self, conv: Convolution, means: np.ndarray | None) -> IntegerConvolution:
-        """Read every part as if it lay on the coarsest part's grid, where its value is gain · that + offset."""
-        join, parts = conv.source, self.open_joins[conv.source]
-        widths = [shape(part.integers)[1] for part in parts]
-        grid = max((part.grid for part in parts), key=lambda one: float(one.scale))
-        gains = np.repeat([float(part.grid.scale) / float(grid.scale) for part in parts], widths)
-        offsets = np.repeat([part.grid.scale * (int(grid.zero) - int(part.grid.zero)) for part in parts], widths)
-        conv = replace(
-            conv, kernel=conv.kernel * gains[:, None, None], bias=conv.bias + conv.kernel[..., 0, 0] @ offsets
-        )
-        layer = self.rounded(conv, grid, None if means is None else (means - offsets) / gains)
-
-        sides, maps = (shape(join)[0], max(widths), *shape(join)[2:]), [part.integers for part in parts]
-        if (
-            sides[1] % QUAD
-            or not is_large(sides)
-            or not all(shape(x) == sides or spreads(shape(x), sides) for x in maps)
-        ):
-            if join not in self.joined:
-                self.joined[join] = join_channels(self.op, maps)
-            return layer.reading(self.joined[join])
-        if join not in self.joined:
-            self.joined[join] = stack_rows(self.op, [spread_gate(self.op, x, grid, sides) for x in maps])
-        kernels = np.split(layer.conv.kernel, np.cumsum(widths)[:-1], 1)
-        tall = np.concatenate([filled(one, sides[1]) for one in kernels], 2)
-        return replace(layer, conv=replace(layer.conv, source=self.joined[join], kernel=tall, strides=(len(parts), 1)))
-
     def convolution(self, conv: Convolution) -> IntegerConvolution:
         means = self.calibration.means(self.measured.get(conv.source, conv.source))
-        if conv.source in self.open_joins:
-            return self.over_join(conv, means)
+        if conv.source in self.joins:
+            return self.joins[conv.source].read_by(conv, means)
         twin = self.twin(conv.source)
-        return self.rounded(replace(conv, source=twin.integers), twin.grid, means)
+        return IntegerConvolution.rounded(replace(conv, source=twin.integers), twin.grid, means)
 
     def arithmetic(self, node: ir.Node, grid: Grid) -> ir.Value:
         """The node's own result on `grid`, before any activation."""
@@ -158,19 +107,20 @@ class _Placement:
             if (faster := faster_form(node, self.op, first.integers, first.grid)) is not None:
                 return [(node.outputs[0], first.grid, faster)]
             if node.op_type in SELECTING:
-                attributes = {key: attribute.value for key, attribute in node.attributes.items()}
-                same = self.op.node(
-                    node.op_type, [first.integers, *node.inputs[1:]], attributes, "", len(results(node))
-                )
+                inputs, count = [first.integers, *node.inputs[1:]], len(results(node))
+                same = self.op.node(node.op_type, inputs, attributes_of(node), outputs=count)
                 return [(old, first.grid, new) for old, new in zip(results(node), same.outputs, strict=True)]
         integers = self.arithmetic(node, grid := self.grid(result := activated(node)))
-        return [
-            (result, grid, integers if result is node.outputs[0] else self.activate(producer(result), integers, grid))
-        ]
+        if result is not node.outputs[0]:
+            integers = self.activate(producer(result), integers, grid)
+        return [(result, grid, integers)]
 
     def place(self, node: ir.Node) -> None:
-        if node.outputs[0] in self.open_joins:
-            self.open_joins[node.outputs[0]] += [self.twin(operand(node, index)) for index in range(len(node.inputs))]
+        if node in self.open:
+            parts = [self.twin(operand(node, index)) for index in range(len(node.inputs))]
+            self.joins[node.outputs[0]] = OpenJoin(
+                self.op, [one.integers for one in parts], [one.grid for one in parts]
+            )
         elif node.op_type == "MatMul":
             self.place_linear(node)
         else:

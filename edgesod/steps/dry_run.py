@@ -6,13 +6,13 @@ import onnx_ir as ir
 
 from edgesod.compiler.factor_transforms import is_factored
 from edgesod.compiler.lower_special import mark_plugins
-from edgesod.graph import DOMAIN, constant, name, shape
+from edgesod.graph import DOMAIN, attributes_of, constant, name, shape
 from edgesod.ops import dynamic_conv, fft
 
 
 def _describe(node: ir.Node, plugins: set[str]) -> dict[str, Any] | None:
     if node.op_type == fft.OP_TYPE:
-        flags = {key: attribute.value for key, attribute in node.attributes.items()}
+        flags = attributes_of(node)
         kind = f"{'i' * flags['inverse']}{'r' * flags['onesided']}fft{'2' * (flags['rank'] == 2)}"
         cpu = native = "factored matrix products" if is_factored(node) else "matrix products"
         plugin = f"{'FFT' if node.name in plugins else 'SpectralFilter'} plugin"
