@@ -113,9 +113,7 @@ def test_generated_scenes_fail_spoiled_scales(tmp_path):
     (path := tmp_path / "spoiled.safetensors").write_bytes(record.to_bytes())
     with pytest.raises(edgesod.OverBudgetError) as failure:
         edgesod.export("pcfnet", calibration=path, out=tmp_path / "out")
-    targets = failure.value.manifest["targets"]
-    assert not targets["cpu"]["measured"]["agreement"]["holds"]
-    assert targets["jetson"]["verdict"] != "within"  # its masks survive this much clipping
+    assert not any(result["measured"]["agreement"]["holds"] for result in failure.value.manifest["targets"].values())
 
 
 @pytest.mark.parametrize("source", ["generated", "real"])

@@ -44,7 +44,7 @@ def _move(result: ir.Value, conv: Convolution, op: Builder) -> None:
     apart = len(conv.kernel) < MIN_CHANNELS and len(parts) > 1
     if not terms and not apart:
         return
-    for index, group in enumerate([[one] for one in kept] if apart else [kept] * bool(kept)):
+    for index, group in enumerate([kept] if kept and not apart else [[one] for one in kept]):
         others, kernel = [part for part, _ in group], np.concatenate([kernel for _, kernel in group], 1)
         source = op.join(others, 1, f"{name(result)}.others") if len(others) > 1 else others[0]
         terms.append(replace(conv, source=source, kernel=kernel, bias=bias).emit(op))

@@ -16,7 +16,8 @@ from edgesod.data.images import Floats, Pixels
 MIN_AREA = 2e-4
 #: A map has an object if it reaches this level in it, and lacks it if it stays under the other. Between is doubt.
 SURE, ABSENT = 192, 64
-MIN_OVERLAP = 0.9
+#: Generated scenes have no doubtful objects, so even badly clipped ranges keep most of their masks.
+MIN_OVERLAP, MIN_GENERATED_OVERLAP = 0.9, 0.97
 #: Shares of the images: those that gain or lose an object, beyond the first, and empty ones that gain one. Objects are
 #: not counted, since a row of doubtful cars comes and goes as one.
 MAX_CHANGED, MAX_INVENTED = 0.03, 0.005
@@ -75,10 +76,10 @@ class Agreement:
         self.changed_images += bool(gained or lost)
         self.invented_in_empty += bool(gained and reference.max() < ABSENT)
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self, min_overlap: float = MIN_OVERLAP) -> dict[str, Any]:
         overlap = self.overlap_sum / self.images
         holds = (
-            overlap >= MIN_OVERLAP
+            overlap >= min_overlap
             and self.changed_images <= 1 + MAX_CHANGED * self.images
             and self.invented_in_empty <= MAX_INVENTED * self.images
             and not self.not_finite

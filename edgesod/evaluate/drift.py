@@ -6,8 +6,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from edgesod.data.generated import Scene
 from edgesod.data.images import Mask, Pixels, to_map
-from edgesod.evaluate.agreement import Agreement
+from edgesod.evaluate.agreement import MIN_GENERATED_OVERLAP, MIN_OVERLAP, Agreement
 from edgesod.evaluate.metrics import ImageScore, score_image, summarise
 from edgesod.progress import track
 from edgesod.runtime.overlap import chunks
@@ -74,6 +75,7 @@ def measure_drift(
     agreements = {key: Agreement() for key in candidates}
     scores: dict[str | None, list[ImageScore]] = {key: [] for key in (None, *candidates)}
     small: list[bool] = []
+    min_overlap = MIN_GENERATED_OVERLAP if all(isinstance(sample, Scene) for sample in samples) else MIN_OVERLAP
     # Several images in a row per network, since each runtime's threads linger after it runs.
     for chunk in chunks(track(samples, "validating"), max(8 // reference.batch, 1) * reference.batch):
         images, masks = zip(*(sample.read() for sample in chunk), strict=True)
@@ -93,7 +95,7 @@ def measure_drift(
     return {
         key: {
             "images": len(samples),
-            "agreement": agreements[key].summary(),
+            "agreement": agreements[key].summary(min_overlap),
             "accuracy": _accuracy(scores[None], scores[key], small),
             "curves": curves_of(scores[key]),
         }

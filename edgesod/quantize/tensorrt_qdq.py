@@ -59,16 +59,14 @@ def _set_bias(node: ir.Node, bias: NDArray[Any], op: Builder) -> None:
     node.replace_input_with(2, op.value(bias.astype(np.float32)))
 
 
-def _lower_rectified(
-    value: ir.Value, integer: Collection[ir.Node], calibration: Calibration, op: Builder
-) -> Input | None:
+def _lower_rectified(value: ir.Value, integer: set[ir.Node], calibration: Calibration, op: Builder) -> Input | None:
     """Move a ReLU's zero to level −128, where only unpadded integer layers read it. Saturation then is the ReLU."""
     relu = value.producer()
     if relu is None or relu.op_type != "Relu" or value.is_graph_output() or not only_consumer(operand(relu, 0)):
         return None
     nodes = [operand(relu, 0).producer(), *value.consumers()]
     convs = [conv for node in nodes if (conv := Convolution.of(node)) is not None]
-    if len(convs) < len(nodes) or any(any(conv.pads) for conv in convs[1:]) or not set(nodes[1:]) <= set(integer):
+    if len(convs) < len(nodes) or any(any(conv.pads) for conv in convs[1:]) or not integer.issuperset(nodes[1:]):
         return None
     scale, means = _scale(calibration.range(value, symmetric=False)[1], 2 * LEVELS + 1), calibration.means(value)
     shift = (LEVELS + 1) * float(scale)
