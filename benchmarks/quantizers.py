@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import click
 import onnx
@@ -22,6 +23,7 @@ from edgesod.evaluate.timing import time_calls
 from edgesod.files import write_whole
 from edgesod.graph import macs, serialise
 from edgesod.models.checkpoint import SHIPPED, find_weights
+from edgesod.quantize import cpu_regions
 from edgesod.quantize.calibrate import calibrate
 from edgesod.quantize.scales import Calibration
 from edgesod.quantize.simulate import simulator
@@ -68,10 +70,10 @@ def compare(model: str, dataset: Dataset, images: int, calibration_images: int, 
     graph = compile_float(reference, [], {}).graph
     calibration = Calibration(calibrate(graph, inputs), Options.method)
 
-    def ours(target: str) -> Path:
-        write_whole(
-            path := stock.folder / f"{target}.onnx", serialise(lower(graph, target, "int8", calibration).judged)
-        )
+    def ours(target: str, macs_per_conversion: int = cpu_regions.MACS_PER_CONVERSION) -> Path:
+        with patch.object(cpu_regions, "MACS_PER_CONVERSION", macs_per_conversion):
+            lowered = lower(graph, target, "int8", calibration)
+        write_whole(path := stock.folder / f"{target}-{macs_per_conversion}.onnx", serialise(lowered.judged))
         return path
 
     def simulated(path: Path) -> Backend:
@@ -82,6 +84,7 @@ def compare(model: str, dataset: Dataset, images: int, calibration_images: int, 
 
     for_cpu = {
         "edgesod, CPU": (partial(ours, "cpu"), stock.in_onnx_runtime),
+        "edgesod, CPU, also where INT8 is slower": (partial(ours, "cpu", 0), stock.in_onnx_runtime),
         "ONNX Runtime, min-max": (partial(stock.by_onnx_runtime, "MinMax"), stock.in_onnx_runtime),
         "ONNX Runtime, percentile": (partial(stock.by_onnx_runtime, "Percentile"), stock.in_onnx_runtime),
         "NNCF, mixed preset, in OpenVINO": (partial(stock.by_nncf, "mixed"), stock.in_openvino),

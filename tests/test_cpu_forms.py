@@ -50,6 +50,8 @@ def kernels(model):
         (lambda x: F.interpolate(x, scale_factor=2, mode="bicubic"), "Resize", False),
         (lambda x: x.flip(2, 3), "Slice", True),
         (lambda x: x.flip(2), "Slice", False),
+        (lambda x: F.normalize(x.flatten(2), dim=-1), "ReduceL2", True),
+        (lambda x: F.normalize(x[:, :2, :9], dim=1), "ReduceL2", False),
         (lambda x: F.avg_pool2d(x, 3, 1, 1), "AveragePool", True),
         (lambda x: F.avg_pool2d(x, 3, 1, 1, count_include_pad=False), "AveragePool", False),
     ],
@@ -102,6 +104,7 @@ def test_moves_that_add_up_to_less_are_shortened(function, transposes):
         (lambda x: resize(x, (66, 80)), None),
         (lambda x: resize(x[:, :, :5, :7], (10, 14)), None),
         (lambda x: resize(x, (99, 320)), None),
+        (lambda x: resize(torch.cat([x, x, x], 1), (99, 80)), None),
         (lambda x: resize(x, (66, 80), align_corners=True), "Resize"),
         (lambda x: resize(x, (66, 90)), "Resize"),
         (lambda x: F.avg_pool2d(x, 2), None),
@@ -136,6 +139,26 @@ def test_an_integer_layer_with_few_outputs_computes_several_pixels(layer, kernel
     model, steps = in_int8(lambda x, layer: layer(x), layer=layer)
     assert steps <= 3
     assert kernel in kernels(model)
+
+
+@pytest.mark.parametrize(
+    ("layer", "width", "kernel"),
+    [
+        (nn.Conv2d(3, 32, 3, 2, 1), 72, (64, 12, 3, 2)),
+        (nn.Conv2d(3, 32, 7, 2, 3), 72, (64, 12, 7, 3)),
+        (nn.Conv2d(3, 32, 4, (1, 4)), 72, (32, 12, 4, 1)),
+        (nn.Conv2d(3, 32, 3, 2, 1), 70, (32, 4, 3, 3)),
+        (nn.Conv2d(3, 32, 3, 2), 72, (32, 4, 3, 3)),
+        (nn.Conv2d(3, 32, 3, 1, 1), 72, (32, 4, 3, 3)),
+    ],
+)
+def test_a_strided_first_layer_reads_four_columns_at_once(layer, width, kernel):
+    x = noise(2, 3, 71, width).clip(-2, 2)
+    result, expected = lowered(compiled(layer, x), "cpu", "int8", [x], "minmax"), eager(layer, x)
+    assert_close(result.backend()(x), expected, 2 * np.ptp(expected) / 255)
+    assert kernels(result.judged) == [kernel]
+    (integers,) = (array for value in result.judged.graph.initializers.values() if (array := constant(value)).ndim == 4)
+    assert np.abs(integers[:, ::2].astype(int) + integers[:, 1::2]).max() <= 128
 
 
 @pytest.mark.parametrize(

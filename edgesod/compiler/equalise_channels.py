@@ -3,7 +3,7 @@
 For s > 0, W·relu(z) = (W·s)·relu(z/s), so a channel can be scaled in its batch normalisation and unscaled in the
 convolutions that read it. The normalisation also tells each channel's range without data: about β ± 4|γ|. A
 depthwise reader takes the whole factor for free, since its weights have a scale per channel. A dense reader would
-pay in the rounding of its own weights, so it takes the square root.
+pay in the rounding of its own weights, so it takes the cube root.
 
 A residual sum is scaled likewise, but its skip input then needs a layer of its own, so only a very uneven one is.
 
@@ -129,7 +129,7 @@ def equalise_channels(model: ir.Model) -> None:
         if is_sum and (widest < UNEVEN * np.median(reach) or any(shape(one) != shape(value) for one in node.inputs)):
             continue
         share = np.maximum(reach / widest, 1 / MAX_GAIN)
-        share = share if all(shape(conv.inputs[1])[1] == 1 for conv, _ in readers) else np.sqrt(share)
+        share = share if all(shape(conv.inputs[1])[1] == 1 for conv, _ in readers) else np.cbrt(share)
         if is_sum:
             share = share / np.median(share)
             for index in (0, 1):

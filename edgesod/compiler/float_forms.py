@@ -4,6 +4,7 @@
     reversing the last axis      a product with a permutation matrix
     narrow layer normalisation   products with small matrices
     overlapping average pooling  a depthwise convolution with equal taps
+    a Euclidean norm             the root of a sum of squares
     a convolution to one plane   several pixels at once, since outputs come in blocks of 8 or 16; or a mere factor
 
 Each function gives the node's result, or None where the node is best as it is.
@@ -17,7 +18,7 @@ import onnx_ir as ir
 
 from edgesod.compiler.convolutions import Convolution
 from edgesod.compiler.interpolation import aligns_corners, enlarges_bilinearly, interpolation
-from edgesod.graph import TO_LAST, Builder, constant, ints, is_float, operand, shape
+from edgesod.graph import TO_LAST, Builder, attributes_of, constant, ints, is_float, operand, shape
 
 #: Below this many elements, the further nodes cost more than they save.
 MIN_ELEMENTS = 4096
@@ -101,11 +102,17 @@ def _convolve_to_plane(node: ir.Node, op: Builder) -> ir.Value | None:
     return op("Reshape", op("Transpose", conv.widened(pixels).emit(op), perm=TO_LAST), ints(*sides))
 
 
+def _length(node: ir.Node, op: Builder) -> ir.Value | None:
+    x = operand(node, 0)
+    return op("Sqrt", op("ReduceSum", op("Mul", x, x), *node.inputs[1:], **attributes_of(node)))
+
+
 FORMS: dict[str, Callable[[ir.Node, Builder], ir.Value | None]] = {
     "Resize": _enlarge,
     "Slice": _reverse,
     "LayerNormalization": _normalise,
     "AveragePool": _average,
+    "ReduceL2": _length,
     "Conv": _convolve_to_plane,
 }
 

@@ -3,6 +3,7 @@
 average pooling         a depthwise convolution with equal taps
 bilinear doubling       each pixel repeated, then a depthwise [1 2 1]/4 filter along both axes
 a larger whole factor   along each axis in turn: each pixel's copies as channels, each copy with three taps
+enlarging few channels  the columns in that way, and the rows by a dense kernel whose outputs are a pixel's copies
 depth to space          each cell's rows moved whole
 mean over channels      a 1×1 convolution with equal taps
 a gate per channel      repeated along a row first, so that the kernel is called per row and not per pixel
@@ -19,11 +20,13 @@ from numpy.typing import NDArray
 from edgesod.compiler.convolutions import Convolution
 from edgesod.compiler.interpolation import interpolation, whole_factors
 from edgesod.graph import Builder, constant, ints, shape
-from edgesod.quantize.cpu_convolution import BLOCK, QUAD, Grid, IntegerConvolution, channels_last, is_large, read_as
+from edgesod.quantize.cpu_convolution import QUAD, Grid, IntegerConvolution, channels_last, is_large, read_as
 from edgesod.quantize.scales import LEVELS
 
 #: With more channels, a gate per pixel is quick enough as it is.
 MAX_SPREAD = 64
+#: Up to this many channels, a dense kernel enlarges rows more quickly than copies and a depthwise one.
+NARROW = 32
 
 
 def _filter(
@@ -45,6 +48,11 @@ def _double(op: Builder, x: ir.Value, grid: Grid) -> ir.Value:
     return _smooth(op, repeated, grid, np.outer([1, 2, 1], [1, 2, 1]))
 
 
+def _taps(factor: int) -> NDArray[Any]:
+    """For each of a pixel's copies, the weights of that pixel and its two neighbours. They add up to 2 · `factor`."""
+    return np.rint(2 * factor * interpolation(3, 3 * factor)[factor : 2 * factor])
+
+
 def _stretch(op: Builder, x: ir.Value, grid: Grid, axis: int, factor: int) -> ir.Value:
     """Enlarge along one axis. All that follows that axis in memory counts as channels."""
     sides = list(shape(x))
@@ -52,11 +60,29 @@ def _stretch(op: Builder, x: ir.Value, grid: Grid, axis: int, factor: int) -> ir
     rows, run = (height, channels) if axis == 3 else (1, width * channels)
     side, sides[axis] = sides[axis], factor * sides[axis]
     copies = op("Gather", channels_last(op, x), np.arange(-1, side + 1).clip(0, side - 1).repeat(factor), axis=axis - 1)
-    taps = np.rint(2 * factor * interpolation(3, 3 * factor)[factor : 2 * factor]).repeat(run, 0)
+    taps = _taps(factor).repeat(run, 0)
     mixed = _filter(
         op, read_as(op, copies, (batch, factor * run, rows, side + 2)), grid, grid, taps[:, None, None], 2 * factor
     )
     return read_as(op, channels_last(op, mixed), sides)
+
+
+def _widen(op: Builder, x: ir.Value, grid: Grid, factor: int) -> ir.Value:
+    """Enlarge the rows of a map that has its first and last column twice."""
+    batch, channels, height, width = shape(x)
+    kernel = np.einsum("pt,oi->poit", _taps(factor), np.eye(channels)).reshape(-1, channels, 1, 3)
+    mixed = _filter(op, x, grid, grid, kernel, 2 * factor)
+    return read_as(op, channels_last(op, mixed), (batch, channels, height, factor * (width - 2)))
+
+
+def _enlarge(op: Builder, x: ir.Value, grid: Grid, factors: tuple[int, int]) -> ir.Value:
+    *sides, width = shape(x)
+    if sides[1] <= NARROW and sides[1] % QUAD == 0 and is_large((*sides, width * math.prod(factors))):
+        edged = op("Gather", channels_last(op, x), np.arange(-1, width + 1).clip(0, width - 1), axis=2)
+        return _widen(op, _stretch(op, read_as(op, edged, (*sides, width + 2)), grid, 2, factors[0]), grid, factors[1])
+    if factors == (2, 2):
+        return _double(op, x, grid)
+    return _stretch(op, _stretch(op, x, grid, 3, factors[1]), grid, 2, factors[0])
 
 
 def faster_form(node: ir.Node, op: Builder, x: ir.Value, grid: Grid) -> ir.Value | None:
@@ -75,9 +101,7 @@ def faster_form(node: ir.Node, op: Builder, x: ir.Value, grid: Grid) -> ir.Value
         return read_as(op, op("Transpose", cells, perm=[0, 2, 1, 3]), shape(node.outputs[0]))
     if (factors := whole_factors(node)) is None or 2 * max(factors) > LEVELS:
         return None
-    if factors == (2, 2) and not (shape(x)[1] <= BLOCK and is_large(shape(x))):
-        return _double(op, x, grid)
-    return _stretch(op, _stretch(op, x, grid, 3, factors[1]), grid, 2, factors[0])
+    return _enlarge(op, x, grid, factors)
 
 
 def is_channel_mean(node: ir.Node) -> bool:

@@ -15,6 +15,7 @@ from edgesod.quantize.cpu_convolution import Grid, IntegerConvolution, as_bytes,
 from edgesod.quantize.cpu_joins import OpenJoin, is_open
 from edgesod.quantize.cpu_kernels import channel_mean, faster_form, is_channel_mean, spread_gate
 from edgesod.quantize.cpu_regions import SELECTING, integer_nodes, results
+from edgesod.quantize.cpu_stem import is_stem, stem
 from edgesod.quantize.regions import activated
 from edgesod.quantize.scales import Calibration, round_matrix
 
@@ -59,17 +60,20 @@ class _Placement:
         self.twins[value] = self.twins[restored] = Twin(grid, as_bytes(integers, shape(value)), restored)
         self.measured[restored] = value
 
-    def convolution(self, conv: Convolution) -> IntegerConvolution:
+    def convolution(self, conv: Convolution, grid: Grid) -> ir.Value:
         means = self.calibration.means(self.measured.get(conv.source, conv.source))
         if conv.source in self.joins:
-            return self.joins[conv.source].read_by(conv, means)
+            return self.joins[conv.source].read_by(conv, means).emit(self.op, grid)
         twin = self.twin(conv.source)
-        return IntegerConvolution.rounded(replace(conv, source=twin.integers), twin.grid, means)
+        on_integers = replace(conv, source=twin.integers)
+        if is_stem(conv):
+            return stem(self.op, on_integers, twin.grid, means, grid)
+        return IntegerConvolution.rounded(on_integers, twin.grid, means).emit(self.op, grid)
 
     def arithmetic(self, node: ir.Node, grid: Grid) -> ir.Value:
         """The node's own result on `grid`, before any activation."""
         if (conv := Convolution.of(node)) is not None:
-            return self.convolution(conv).emit(self.op, grid)
+            return self.convolution(conv, grid)
         twins = [self.twin(operand(node, index)) for index in range(1 if is_channel_mean(node) else len(node.inputs))]
         if is_channel_mean(node):
             return channel_mean(self.op, twins[0].integers, twins[0].grid, grid)

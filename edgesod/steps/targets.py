@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
+from onnx_ir.passes import common
 
 from edgesod.bundle import CPU_GRAPH, NATIVE_GRAPH, PLUGIN_GRAPH
 from edgesod.compiler.chunk_attention import chunk_attention
@@ -66,6 +67,7 @@ def lower(
             store_weights_in_fp16(model)
         tune_for_cpu(model)
         expand_special(model, target)
+        common.DeduplicateInitializersPass()(model)  # the runtime's time to load grows with their number
         return Lowered(target, {CPU_GRAPH: model}, facts)
     if precision != "fp32":
         facts["fp32_nodes"] = wide = fp32_nodes(model.graph, calibration)
