@@ -18,7 +18,7 @@ from edgesod.files import PathLike, check_format, format_header, sha256, write_j
 FORMAT_VERSION = 1
 MANIFEST, REPORT, RECORD, DEVICES = "manifest.json", "report.html", "calibration.safetensors", "devices"
 CPU_GRAPH, PLUGIN_GRAPH, NATIVE_GRAPH = "cpu.onnx", "tensorrt.onnx", "tensorrt-native.onnx"
-REFERENCE, CURVES = "reference.npz", "curves.json"
+CPU_STEPS, REFERENCE, CURVES = "cpu-steps.zip", "reference.npz", "curves.json"
 #: The names of every graph's input and output.
 INPUT, OUTPUT = "image", "probability"
 

@@ -23,13 +23,14 @@ from edgesod.models.factory import InputSize
 from edgesod.models.registry import custom_options
 from edgesod.progress import log
 from edgesod.report.pages import render_export
-from edgesod.runtime.predictor import Predictor
+from edgesod.runtime.predictor import Predictor, input_batch
 from edgesod.steps.compile import as_json, compile_float
 from edgesod.steps.dry_run import special_operators
 from edgesod.steps.evidence import gather_evidence
 from edgesod.steps.judge import judge
 from edgesod.steps.options import Options
 from edgesod.steps.precision import lower_targets, make_record
+from edgesod.steps.side_by_side import steps_file
 from edgesod.steps.subject import Subject
 
 
@@ -112,6 +113,8 @@ def export(
         raise OverBudgetError(f"No bundle was written. The report is {path}.", manifest)
     files |= {REPORT: report} | ({CURVES: json.dumps(curves).encode()} if curves else {})
     files |= {RECORD: record.to_bytes()} if record else {}
+    if cpu := next((one for one in lowered if one.target == "cpu"), None):
+        files |= steps_file(cpu, [input_batch([rgb], preprocessing, batch) for rgb in probes])
     if jetson := next((one for one in lowered if one.target == "jetson"), None):
         files[REFERENCE] = Reference.make(reference, Predictor(jetson.backend(), preprocessing)).to_bytes()
     bundle = write_bundle(folder, manifest, files)

@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterable, Sequence
 
 import numpy as np
 
-from edgesod.bundle import CPU_GRAPH, open_bundle
+from edgesod.bundle import CPU_GRAPH, CPU_STEPS, open_bundle
 from edgesod.data.images import Floats, Pixels
 from edgesod.data.preprocess import Preprocessing, resize
 from edgesod.data.sources import Frame, Patch, Source
@@ -15,6 +15,7 @@ from edgesod.progress import log
 from edgesod.runtime.engines import choose_backend, open_engine
 from edgesod.runtime.onnx_backend import Backend, OnnxBackend, count_threads
 from edgesod.runtime.overlap import chunks
+from edgesod.runtime.stepped import SteppedBackend
 from edgesod.runtime.tiling import Strip, blend_tiles
 
 
@@ -92,5 +93,9 @@ def load(
         log.warning(f"{opened.path} has untrained weights. It is for timing, and its maps mean nothing.")
     if choose_backend(opened, backend) == "tensorrt":
         return Predictor(open_engine(opened), opened.preprocessing, "tensorrt", workers)
-    graph = OnnxBackend(opened.read(CPU_GRAPH), 1 if throughput else workers)
-    return Predictor(graph, opened.preprocessing, "cpu", workers if throughput else min(workers, 2))
+    whole = opened.read(CPU_GRAPH)  # so that a damaged one is refused on any number of threads
+    if throughput or workers == 1:
+        return Predictor(OnnxBackend(whole, 1), opened.preprocessing, "cpu", workers)
+    stepped = CPU_STEPS in opened.manifest["files"]
+    graph = SteppedBackend(opened.read(CPU_STEPS), workers) if stepped else OnnxBackend(whole, workers)
+    return Predictor(graph, opened.preprocessing, "cpu", workers=2)
