@@ -14,4 +14,7 @@ for model; do
   stage "$model-2" 2-decoder "${own[@]}" --backbone-weights "$runs/backbone/best.safetensors"
   stage "$model-3" 3-whole "${own[@]}" --weights "$runs/$model-2/best.safetensors"
   stage "$model-4" 4-longer "${own[@]}" --weights "$runs/$model-3/best.safetensors"
+  if [ "$model" = dafnet ]; then
+    stage "$model-5" 5-finer "${own[@]}" --input-size 384 --weights "$runs/$model-4/best.safetensors"
+  fi
 done
