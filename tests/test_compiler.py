@@ -131,7 +131,7 @@ def test_channels_are_equalised_unless_the_map_has_another_reader(shared):
     assert gains == pytest.approx([1, 8, 0.5, 2] if shared else [8] * 4, rel=1e-4)
 
 
-@pytest.mark.parametrize(("widest", "spread"), [(25, 5), (3, 3)])
+@pytest.mark.parametrize(("widest", "spread"), [(27, 9), (3, 3)])
 def test_only_a_very_uneven_residual_sum_is_equalised(widest, spread):
     layers = {"skip": conv_bn(3, 4, 1, None), "body": conv_bn(4, 4, 1, None), "reader": nn.Conv2d(7, 16, 1)}
     layers["skip"][1].weight.data = torch.full([4], 1e-3)

@@ -87,7 +87,7 @@ def test_the_lint_refuses_the_cpu_graph(blocks):
 def test_onnx_runtime_fuses_the_cpu_graph(blocks):
     kinds = fused(lowered(blocks[1], "cpu", "int8", [X]).judged)
     assert not {"Conv", "FusedConv", "Gemm", "Resize", "AveragePool", "QLinearAveragePool", "ReduceMean"} & set(kinds)
-    assert kinds.count("QLinearConv") == 4 + 3  # the layers, then pooling, the channel mean and resizing
+    assert kinds.count("QLinearConv") == 4 + 4  # the layers, then pooling, the channel mean, and resizing per axis
     assert {"QLinearAdd", "QLinearMul", "QLinearConcat", "QGemm"} <= set(kinds)
 
 

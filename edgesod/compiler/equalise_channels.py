@@ -129,7 +129,9 @@ def equalise_channels(model: ir.Model) -> None:
         if is_sum and (widest < UNEVEN * np.median(reach) or any(shape(one) != shape(value) for one in node.inputs)):
             continue
         share = np.maximum(reach / widest, 1 / MAX_GAIN)
-        share = share if all(shape(conv.inputs[1])[1] == 1 for conv, _ in readers) else np.cbrt(share)
+        if any(shape(conv.inputs[1])[1] > 1 for conv, _ in readers):
+            # In float32 the last bit depends on the CPU, and a record's verdict holds only for the very same graph.
+            share = np.cbrt(share, dtype=np.float64).astype(np.float32)
         if is_sum:
             share = share / np.median(share)
             for index in (0, 1):
