@@ -45,7 +45,12 @@ def kernels(model):
         (lambda x: resize(x, (66, 80)), "Resize", True),
         (lambda x: resize(x, (50, 97), align_corners=True), "Resize", True),
         (lambda x: resize(x.reshape(2, 1, 132, 160), (288, 170)), "Resize", True),
+        (lambda x: resize(x.reshape(2, 1, 132, 160), (288, 336)), "Resize", True),
+        (lambda x: resize(x.reshape(1, 2, 132, 160), (135, 320), align_corners=True), "Resize", True),
         (lambda x: resize(x, (20, 80)), "Resize", False),
+        (lambda x: x.mean(1), "ReduceMean", True),
+        (lambda x: x[:, :8].mean(1, keepdim=True), "ReduceMean", False),
+        (lambda x: x.mean((1, 2)), "ReduceMean", False),
         (lambda x: F.interpolate(x, scale_factor=1.5, mode="bilinear"), "Resize", False),
         (lambda x: F.interpolate(x, scale_factor=2, mode="bicubic"), "Resize", False),
         (lambda x: x.flip(2, 3), "Slice", True),
@@ -58,6 +63,12 @@ def kernels(model):
 )
 def test_float_operators_become_products(function, operator, goes):
     assert (operator not in op_types(in_float(Function(function)))) == goes
+
+
+@pytest.mark.parametrize(("channels", "axis", "steps"), [(128, 1, 3), (24, -3, 2), (20, 1, 1), (24, 2, 1)])
+def test_a_maximum_over_channels_reads_eight_planes_at_a_time(channels, axis, steps):
+    model = in_float(Function(lambda x: x.amax(axis, keepdim=True)), noise(2, channels, 33, 40))
+    assert op_types(model).count("ReduceMax") == steps
 
 
 @pytest.mark.parametrize(("sides", "goes"), [((16,), True), ((40,), False), ((40, 16), False)])

@@ -1,6 +1,8 @@
 """Equivalent forms of float operators that ONNX Runtime runs an element, or a short row, at a time.
 
-    bilinear enlargement         a matrix on the right, and a band of one on the left
+    bilinear enlargement         a matrix on each side, of which a large plane meets only the band
+    a mean over channels         a product with a row of equal weights
+    a maximum over channels      of eight planes at a time, since more evict each other from the cache
     reversing the last axis      a product with a permutation matrix
     narrow layer normalisation   products with small matrices
     overlapping average pooling  a depthwise convolution with equal taps
@@ -18,32 +20,44 @@ import onnx_ir as ir
 
 from edgesod.compiler.convolutions import Convolution
 from edgesod.compiler.interpolation import aligns_corners, enlarges_bilinearly, interpolation
-from edgesod.graph import TO_LAST, Builder, attributes_of, constant, ints, is_float, operand, shape
+from edgesod.data.images import Floats
+from edgesod.graph import TO_LAST, Builder, attributes_of, constant, ints, is_float, operand, shape, typed
 
 #: Below this many elements, the further nodes cost more than they save.
 MIN_ELEMENTS = 4096
 #: A product with a full matrix pays while the rows that it reads are no longer than this.
 MAX_ROW = 256
 #: The rows of a band that are computed together.
-BAND = 32
+BAND = 16
+PLANES = 8
 NARROW = 32
 PIXELS = 8
+
+
+def _mix_rows(op: Builder, matrix: Floats, x: ir.Value, result: tuple[int, ...]) -> ir.Value:
+    """matrix · x in the shape `result`, where each new row comes from a few neighbours."""
+    after, before = matrix.shape
+    if after % BAND == 0 and before > 4 * BAND:
+        bands = matrix.reshape(-1, BAND, before)
+        used = bands.any(1)
+        span = used.sum(1).max()
+        rows = np.minimum(used.argmax(1), before - span)[:, None] + np.arange(span)
+        matrix, x = np.take_along_axis(bands, rows[:, None], 2), op("Gather", x, rows, axis=len(shape(x)) - 2)
+    return op("Reshape", op("MatMul", matrix, x), ints(*result))
 
 
 def _enlarge(node: ir.Node, op: Builder) -> ir.Value | None:
     if not enlarges_bilinearly(node) or shape(node.inputs[0])[3] > MAX_ROW:
         return None
-    before, after = shape(node.inputs[0]), shape(node.outputs[0])
+    x, before, after = operand(node, 0), shape(node.inputs[0]), shape(node.outputs[0])
     left, right = (interpolation(before[i], after[i], aligns_corners(node)).astype(np.float32) for i in (2, 3))
-    wide = op("MatMul", operand(node, 0), right.T)
-    if after[2] % BAND or before[2] <= 2 * BAND:
-        return op("MatMul", left, wide)
-    bands = left.reshape(-1, BAND, before[2])
-    used = bands.any(1)
-    span = used.sum(1).max()
-    rows = np.minimum(used.argmax(1), before[2] - span)[:, None] + np.arange(span)
-    banded = op("MatMul", np.take_along_axis(bands, rows[:, None], 2), op("Gather", wide, rows, axis=2))
-    return op("Reshape", banded, ints(*after))
+    if after[3] % BAND or before[3] <= MAX_ROW // 2:
+        return _mix_rows(op, left, typed(op("MatMul", x, right.T), (*before[:3], after[3])), after)
+    # In three axes: with four, the runtime merges a transpose with its change of layout into a slower one.
+    planes, height, width = math.prod(before[:2]), *before[2:]
+    x = typed(op("Transpose", op("Reshape", x, ints(planes, height, width)), perm=[0, 2, 1]), (planes, width, height))
+    x = op("Transpose", _mix_rows(op, right, x, (planes, after[3], height)), perm=[0, 2, 1])
+    return _mix_rows(op, left, typed(x, (planes, height, after[3])), after)
 
 
 def _reverse(node: ir.Node, op: Builder) -> ir.Value | None:
@@ -102,6 +116,22 @@ def _convolve_to_plane(node: ir.Node, op: Builder) -> ir.Value | None:
     return op("Reshape", op("Transpose", conv.widened(pixels).emit(op), perm=TO_LAST), ints(*sides))
 
 
+def _over_channels(node: ir.Node, op: Builder) -> ir.Value | None:
+    x, axes = operand(node, 0), constant(node.inputs[1]) if len(node.inputs) > 1 else None
+    if len(shape(x)) != 4 or axes is None or (axes % 4).tolist() != [1]:
+        return None
+    batch, channels, plane = *shape(x)[:2], math.prod(shape(x)[2:])
+    if channels <= PLANES or plane < MIN_ELEMENTS // 4:
+        return None
+    if node.op_type == "ReduceMean":
+        x = op("MatMul", np.full((1, channels), 1 / channels, np.float32), op("Reshape", x, ints(batch, -1, plane)))
+    else:
+        while channels > 1:
+            together = channels if channels % PLANES else PLANES
+            x, channels = op("ReduceMax", op("Reshape", x, ints(-1, together, plane)), ints(1)), channels // together
+    return op("Reshape", x, ints(*shape(node.outputs[0])))
+
+
 def _length(node: ir.Node, op: Builder) -> ir.Value | None:
     x = operand(node, 0)
     return op("Sqrt", op("ReduceSum", op("Mul", x, x), *node.inputs[1:], **attributes_of(node)))
@@ -112,6 +142,8 @@ FORMS: dict[str, Callable[[ir.Node, Builder], ir.Value | None]] = {
     "Slice": _reverse,
     "LayerNormalization": _normalise,
     "AveragePool": _average,
+    "ReduceMean": _over_channels,
+    "ReduceMax": _over_channels,
     "ReduceL2": _length,
     "Conv": _convolve_to_plane,
 }
