@@ -63,9 +63,10 @@ def main(data: str, model: str | None, weights: str) -> None:
         findings = judge(reference, compiled.fp32.backend(), lowered, record, evidence, settings)[0]
         about = {"model": network.name, "size": network.size, "options": {}, "trained": True, "precision": precision}
         click.echo(text.export(about | findings | {"bundle": None, "max_drop": settings.max_drop}) + "\n")
-    drift = findings["targets"]["cpu"]["measured"]
-    notes = checkpoint.notes | {"credit": CREDIT, "test": {"data": drift["data"], **drift["accuracy"]["float"]}}
-    replace(checkpoint, notes=notes).save(network.shipped_weights)
+    if weights != SHIPPED:
+        drift = findings["targets"]["cpu"]["measured"]
+        notes = checkpoint.notes | {"credit": CREDIT, "test": {"data": drift["data"], **drift["accuracy"]["float"]}}
+        replace(checkpoint, notes=notes).save(network.shipped_weights)
     write_whole(network.shipped_record, record.to_bytes())
 
 
