@@ -23,6 +23,9 @@ from edgesod.data.images import Floats
 from edgesod.runtime.onnx_backend import Backend, OnnxBackend
 
 os.environ["CI"] = "true"  # OpenVINO and NNCF then send no usage data
+_CPU = torch.cpu.get_capabilities()
+#: Without VNNI, x86 adds pairs of products in 16 bits, and ONNX Runtime advises weights of 7 bits.
+SATURATES = _CPU.get("avx2", False) and not (_CPU["avx512_vnni"] or _CPU["avx_vnni"])
 
 
 @contextmanager
@@ -94,6 +97,7 @@ class Stock:
         )
         options = {
             "per_channel": True,
+            "reduce_range": SATURATES and not symmetric,
             "calibrate_method": quantization.CalibrationMethod[method],
             "activation_type": quantization.QuantType.QInt8 if symmetric else quantization.QuantType.QUInt8,
             "op_types_to_quantize": ["Conv", "Relu"] + ["Add", "Concat", "Resize", "MaxPool"] * (not symmetric),
