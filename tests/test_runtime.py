@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import cv2
 import numpy as np
@@ -11,6 +12,8 @@ from helpers import cli, cli_json, contents, refusal, write_scenes
 import edgesod
 from edgesod.data.generated import Scene
 from edgesod.data.images import read_rgb
+from edgesod.data.preprocess import Preprocessing
+from edgesod.runtime.predictor import Predictor
 
 HOST_ONLY = ["torch", "timm", "onnx", "onnx_ir", "onnxscript", "safetensors"]
 
@@ -46,6 +49,50 @@ def test_the_saved_map_is_the_probability_at_the_images_own_size(tiny_bundle, da
     probability = edgesod.load(tiny_bundle).predict(read_rgb(image))
     assert (probability.shape, probability.dtype) == ((112, 128), np.float32)
     assert np.abs(cv2.imread(str(tmp_path / "0201.png"), cv2.IMREAD_UNCHANGED) - probability * 255).max() <= 0.501
+
+
+@pytest.mark.parametrize("threads", [1, 2, 6])
+@pytest.mark.parametrize("throughput", [False, True])
+def test_many_images_give_the_maps_of_each_alone_and_in_order(tiny_bundle, threads, throughput):
+    images = [Scene(seed).read()[0][: 300 - seed] for seed in range(7)]
+    images.insert(2, np.tile(images[0], (1, 7, 1)))  # this one is tiled
+    alone = map(edgesod.load(tiny_bundle, 1).predict, images)
+    maps = edgesod.load(tiny_bundle, threads, throughput=throughput).predict_batch(iter(images))
+    for actual, expected in zip(maps, alone, strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("count", "tile", "shared"), [(2, None, True), (3, None, False), (1, 64, True), (1, 16, False)]
+)
+def test_threads_share_a_few_images_and_take_their_own_of_many(count, tile, shared):
+    calls, opened = [], []
+
+    def backend(label):
+        opened.append(label)
+        return Mock(input_shape=(1, 3, 8, 8), side_effect=lambda batch: calls.append(label) or batch[:, :1] * 0)
+
+    predictor = Predictor(backend("shared"), Preprocessing(8, 8), workers=4, narrow=lambda: backend("own"))
+    for _ in range(2):
+        predictor.predict_batch([np.zeros((64, 64, 3), np.uint8)] * count, tile)
+    assert set(calls) == {"shared" if shared else "own"}
+    assert opened == ["shared"] + ["own"] * (not shared)
+
+
+def test_a_generator_may_refill_one_array(tiny_bundle):
+    images, predictor = [Scene(seed).read()[0] for seed in range(5)], edgesod.load(tiny_bundle, 2)
+
+    def camera(frame):
+        for rgb in images:
+            frame[:] = rgb
+            yield frame
+
+    assert np.array_equal(predictor.predict_batch(camera(images[0].copy())), predictor.predict_batch(images))
+
+
+def test_a_bad_image_among_many_is_refused(tiny_bundle):
+    with pytest.raises(edgesod.InputError, match="uint8 array, not str"):
+        edgesod.load(tiny_bundle, 2).predict_batch([Scene(0).read()[0]] * 5 + ["photo.jpg"])
 
 
 def test_results_belong_to_the_caller_and_views_are_accepted(tiny_bundle):

@@ -1,6 +1,9 @@
 """Images in, probability maps out, on any backend."""
 
-from collections.abc import Generator, Iterable, Sequence
+import math
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from functools import cache, partial
+from itertools import chain, groupby, islice
 
 import numpy as np
 
@@ -14,7 +17,7 @@ from edgesod.files import PathLike
 from edgesod.progress import log
 from edgesod.runtime.engines import choose_backend, open_engine
 from edgesod.runtime.onnx_backend import Backend, OnnxBackend, count_threads
-from edgesod.runtime.overlap import chunks
+from edgesod.runtime.overlap import chunks, overlapped
 from edgesod.runtime.stepped import SteppedBackend
 from edgesod.runtime.tiling import Strip, blend_tiles
 
@@ -37,11 +40,28 @@ def input_batch(images: Sequence[Pixels], preprocessing: Preprocessing, size: in
 
 
 class Predictor:
-    """Several threads may use one at once. `workers` is how many tiles of an image are run at a time."""
+    """Several threads may use one at once. `workers` is how many batches of images or tiles are run at a time.
 
-    def __init__(self, backend: Backend, preprocessing: Preprocessing, runs_on: str = "cpu", workers: int = 1) -> None:
+    Where there are enough batches to keep them busy, each worker runs on the backend that `narrow` opens.
+    """
+
+    def __init__(
+        self,
+        backend: Backend,
+        preprocessing: Preprocessing,
+        runs_on: str = "cpu",
+        workers: int = 1,
+        narrow: Callable[[], Backend] | None = None,
+    ) -> None:
         self.backend, self.preprocessing, self.runs_on, self.workers = backend, preprocessing, runs_on, workers
-        self.batch = backend.input_shape[0]
+        self.batch, self._narrow = backend.input_shape[0], narrow and cache(narrow)
+
+    def _for(self, batches: int) -> "Predictor":
+        """The quickest way through that many batches."""
+        if self._narrow and 2 * batches > self.workers:
+            return Predictor(self._narrow(), self.preprocessing, self.runs_on, self.workers)
+        workers = 1 if self._narrow else min(batches, self.workers)
+        return Predictor(self.backend, self.preprocessing, self.runs_on, workers)
 
     def one_pass(self, images: Sequence[Pixels]) -> list[Floats]:
         """The maps of up to a batch of images, each resized to the network's input and back."""
@@ -62,9 +82,20 @@ class Predictor:
         self, images: Iterable[Pixels], tile: int | None = None, overlap: float = Tiling.overlap
     ) -> list[Floats]:
         """A map for each image, at its own size. Any number of images runs in batches of the exported size."""
-        tiling = Tiling(tile, overlap)
-        patches = chunks(((_checked(rgb), None) for rgb in images), self.batch)
-        return [probability for chunk in patches for probability in self.predict_patches(chunk, tiling)]
+        tiling, maps = Tiling(tile, overlap), list[Floats]()
+        for side, run in groupby(map(_checked, images), lambda rgb: tiling.side(rgb.shape)):
+            if side:
+                maps += (self._tiled((rgb, None), tiling) for rgb in run)
+            else:  # a generator may refill one array while its last image still waits
+                maps += self._in_one_pass(run if isinstance(images, Sequence) else map(np.copy, run))
+        return maps
+
+    def _in_one_pass(self, images: Iterable[Pixels]) -> Iterator[Floats]:
+        first = list(islice(batches := chunks(images, self.batch), self.workers))
+        runner = self._for(len(first))
+        return chain.from_iterable(
+            overlapped(runner.one_pass, chain(first, batches), runner.workers, runner.workers - 1)
+        )
 
     def predict_patches(self, patches: Sequence[Patch], tiling: Tiling) -> list[Floats]:
         """The maps of up to a batch of images that may have nodata."""
@@ -74,8 +105,9 @@ class Predictor:
         return [self._tiled(patch, tiling) if tiling.side(patch[0].shape) else next(passed) for patch in patches]
 
     def _tiled(self, patch: Patch, tiling: Tiling) -> Floats:
-        probability = np.empty(patch[0].shape[:2], np.float32)
-        for strip in self.strips(Frame(*patch), tiling):
+        probability = np.empty(sides := patch[0].shape[:2], np.float32)
+        tiles = math.prod(len(tiling.starts(length, tiling.side(sides))) for length in sides)
+        for strip in self._for(math.ceil(tiles / self.batch)).strips(Frame(*patch), tiling):
             probability[strip.top : strip.top + len(strip.probability)] = strip.probability
         return probability
 
@@ -86,7 +118,8 @@ def load(
     """Open a bundle on `backend`: "cpu", by default with a thread per core, or "tensorrt".
 
     The default is TensorRT on a Jetson or where the bundle has an engine and TensorRT is installed, and else the CPU.
-    With `throughput`, each thread runs an image or tile of its own, which does more of them in a second.
+    The CPU's threads share a lone image, and each take their own of many images or tiles. With `throughput` they never
+    share one, which suits a caller that runs a thread per core itself.
     """
     opened, workers = open_bundle(bundle), count_threads(threads)
     if not opened.manifest["trained"]:
@@ -94,8 +127,9 @@ def load(
     if choose_backend(opened, backend) == "tensorrt":
         return Predictor(open_engine(opened), opened.preprocessing, "tensorrt", workers)
     whole = opened.read(CPU_GRAPH)  # so that a damaged one is refused on any number of threads
+    narrow = partial(OnnxBackend, whole, 1)
     if throughput or workers == 1:
-        return Predictor(OnnxBackend(whole, 1), opened.preprocessing, "cpu", workers)
+        return Predictor(narrow(), opened.preprocessing, "cpu", workers)
     stepped = CPU_STEPS in opened.manifest["files"]
     graph = SteppedBackend(opened.read(CPU_STEPS), workers) if stepped else OnnxBackend(whole, workers)
-    return Predictor(graph, opened.preprocessing, "cpu", workers=2)
+    return Predictor(graph, opened.preprocessing, "cpu", workers, narrow)
