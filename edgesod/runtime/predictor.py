@@ -87,7 +87,7 @@ class Predictor:
             if side:
                 maps += (self._tiled((rgb, None), tiling) for rgb in run)
             else:  # a generator may refill one array while its last image still waits
-                maps += self._in_one_pass(run if isinstance(images, Sequence) else map(np.copy, run))
+                maps += self._in_one_pass(rgb if isinstance(images, Sequence) else rgb.copy() for rgb in run)
         return maps
 
     def _in_one_pass(self, images: Iterable[Pixels]) -> Iterator[Floats]:
