@@ -15,9 +15,9 @@ from edgesod.data.datasets import Sample
 from edgesod.data.images import Pixels
 from edgesod.evaluate.agreement import map_distance
 from edgesod.evaluate.drift import Drift, measure_drift
-from edgesod.evaluate.timing import describe_device
 from edgesod.models.registry import NETWORKS
 from edgesod.report.entries import describe_machine
+from edgesod.runtime.machine import describe_device
 from edgesod.runtime.predictor import Predictor
 
 T = TypeVar("T")

@@ -7,10 +7,11 @@ import psutil
 from edgesod.bundle import open_bundle
 from edgesod.data.generated import Scene
 from edgesod.errors import InputError, require_between, require_known
-from edgesod.evaluate.timing import describe_device, time_calls
+from edgesod.evaluate.timing import time_calls
 from edgesod.files import PathLike, format_header, write_json
 from edgesod.runtime import jetson
 from edgesod.runtime.engines import Host
+from edgesod.runtime.machine import describe_device
 from edgesod.runtime.predictor import input_batch, load
 
 

@@ -24,6 +24,7 @@ from edgesod.models.registry import custom_options
 from edgesod.progress import log
 from edgesod.report.pages import render_export
 from edgesod.runtime.predictor import Predictor, input_batch
+from edgesod.runtime.prepared import prepare
 from edgesod.steps.compile import as_json, compile_float
 from edgesod.steps.dry_run import special_operators
 from edgesod.steps.evidence import gather_evidence
@@ -118,6 +119,8 @@ def export(
     if jetson := next((one for one in lowered if one.target == "jetson"), None):
         files[REFERENCE] = Reference.make(reference, Predictor(jetson.backend(), preprocessing)).to_bytes()
     bundle = write_bundle(folder, manifest, files)
+    if cpu:
+        prepare(bundle)
     if jetson and can_build():
         log.info(f"Wrote {bundle.path}, with the verdict {bundle.verdict.upper()}. This machine can build its engine.")
         log.info("Kept the {ops} engine: {engine}".format(**build(bundle)))

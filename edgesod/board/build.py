@@ -13,7 +13,9 @@ from edgesod.bundle import REFERENCE, Bundle, open_bundle
 from edgesod.errors import DeviceError, InputError, require_known
 from edgesod.files import PathLike
 from edgesod.progress import log
-from edgesod.runtime.engines import GRAPHS, Host, save_engine
+from edgesod.runtime.engines import BACKENDS, GRAPHS, Host, save_engine
+from edgesod.runtime.machine import describe_device
+from edgesod.runtime.prepared import prepare
 
 
 def _run_trial(bundle: Bundle, ops: str, folder: Path) -> dict[str, Any]:
@@ -32,12 +34,19 @@ def _run_trial(bundle: Bundle, ops: str, folder: Path) -> dict[str, Any]:
     return result
 
 
-def build(bundle: PathLike, ops: str | None = None) -> dict[str, Any]:
+def build(bundle: PathLike, ops: str | None = None, backend: str = "tensorrt") -> dict[str, Any]:
     """Build for this GPU, into the bundle's devices/ folder. `ops`, "plugins" or "native", tries only that graph.
 
     Raises `DeviceError` if no engine is right. An earlier engine then stays as it was.
+    `backend="cpu"` prepares the CPU's graphs for this machine instead, so that they open sooner.
     """
     opened = open_bundle(bundle)
+    require_known("backend", backend, BACKENDS)
+    if backend == "cpu":
+        if ops is not None:
+            raise InputError("--ops chooses among TensorRT's graphs. Leave it out with --backend cpu.")
+        prepare(opened)
+        return {"model": str(opened), "device": describe_device()}
     if ops is not None:
         require_known("--ops", ops, GRAPHS)
     # A network without special operators has the same graph twice.

@@ -187,6 +187,12 @@ def bench(**arguments: Any) -> Any:
 @main.command()
 @click.argument("bundle")
 @click.option("--ops", type=choice(("plugins", "native")), help="Try only this graph.  [default: both]")
+@click.option(
+    "--backend",
+    type=choice(("tensorrt", "cpu")),
+    default="tensorrt",
+    help="cpu makes the bundle open sooner here.",
+)
 @prints(text.build)
 def build(**arguments: Any) -> Any:
     """On the device: build the plugins and a TensorRT engine, and check its maps."""

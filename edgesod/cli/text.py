@@ -144,6 +144,8 @@ def bench(result: Result) -> str:
 
 
 def build(result: Result) -> str:
+    if "trials" not in result:
+        return "Prepared {model} for {device[backend]} on {device[name]}.".format(**result)
     lines = ["{model}, TensorRT {tensorrt} on {gpu}".format(**result)]
     for ops, trial in result["trials"].items():
         right = "{latency[p50_ms]:.2f} ms, distance {distance:.4f} within {tolerance:.4f}"

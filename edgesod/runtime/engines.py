@@ -17,6 +17,7 @@ from edgesod.runtime.plugins import library_path
 from edgesod.runtime.tensorrt_backend import TensorRTBackend, import_tensorrt, load_plugins
 
 KIND, FORMAT_VERSION, RECORD = "engine", 1, "engine.json"
+BACKENDS = ("cpu", "tensorrt")
 GRAPHS = {"plugins": PLUGIN_GRAPH, "native": NATIVE_GRAPH}
 
 
@@ -91,7 +92,7 @@ def open_engine(bundle: Bundle) -> TensorRTBackend:
 def choose_backend(bundle: Bundle, backend: str | None) -> str:
     """TensorRT on a Jetson, and wherever it is installed and the bundle has an engine."""
     if backend is not None:
-        require_known("backend", backend, ("cpu", "tensorrt"))
+        require_known("backend", backend, BACKENDS)
         return backend
     files, built = bundle.manifest["files"], _built_for(bundle)
     if NATIVE_GRAPH in files and jetson.release() is not None:

@@ -2,7 +2,9 @@
 
 import math
 import os
+import tempfile
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Protocol
 
 import onnxruntime
@@ -51,6 +53,16 @@ def open_session(
     for key, value in {"session.force_spinning_stop": "1", **(config or {})}.items():
         options.add_session_config_entry(key, value)
     return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+
+
+def optimise(graph: bytes) -> bytes:
+    """The graph as it runs on this machine, in ONNX Runtime's own format, which `open_session` takes as it is."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 3, 1
+    with tempfile.TemporaryDirectory() as folder:
+        options.optimized_model_filepath = str(path := Path(folder, "graph.ort"))
+        onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+        return path.read_bytes()
 
 
 class OnnxBackend:

@@ -18,6 +18,7 @@ from edgesod.progress import log
 from edgesod.runtime.engines import choose_backend, open_engine
 from edgesod.runtime.onnx_backend import Backend, OnnxBackend, count_threads
 from edgesod.runtime.overlap import chunks, overlapped
+from edgesod.runtime.prepared import read_prepared
 from edgesod.runtime.stepped import SteppedBackend
 from edgesod.runtime.tiling import Strip, blend_tiles
 
@@ -126,10 +127,10 @@ def load(
         log.warning(f"{opened.path} has untrained weights. It is for timing, and its maps mean nothing.")
     if choose_backend(opened, backend) == "tensorrt":
         return Predictor(open_engine(opened), opened.preprocessing, "tensorrt", workers)
-    whole = opened.read(CPU_GRAPH)  # so that a damaged one is refused on any number of threads
+    whole = read_prepared(opened, CPU_GRAPH)  # so that a damaged one is refused on any number of threads
     narrow = partial(OnnxBackend, whole, 1)
     if throughput or workers == 1:
         return Predictor(narrow(), opened.preprocessing, "cpu", workers)
     stepped = CPU_STEPS in opened.manifest["files"]
-    graph = SteppedBackend(opened.read(CPU_STEPS), workers) if stepped else OnnxBackend(whole, workers)
+    graph = SteppedBackend(read_prepared(opened, CPU_STEPS), workers) if stepped else OnnxBackend(whole, workers)
     return Predictor(graph, opened.preprocessing, "cpu", workers, narrow)

@@ -29,7 +29,7 @@ def pack_steps(steps: Sequence[Sequence[bytes]]) -> bytes:
     return content.getvalue()
 
 
-def _unpack_steps(content: bytes) -> list[list[bytes]]:
+def unpack_steps(content: bytes) -> list[list[bytes]]:
     with ZipFile(io.BytesIO(content)) as archive:
         steps = groupby(archive.namelist(), lambda name: name.partition("-")[0])
         return [list(map(archive.read, names)) for _, names in steps]
@@ -78,7 +78,7 @@ class SteppedBackend:
 
     def __init__(self, content: bytes, threads: int) -> None:
         shares = {1: [threads], 2: [threads - threads // 2, threads // 2]}
-        self._steps = [list(map(_Part, step, shares[len(step)])) for step in _unpack_steps(content)]
+        self._steps = [list(map(_Part, step, shares[len(step)])) for step in unpack_steps(content)]
         self.input_shape = self._steps[0][0].inputs[INPUT]
 
     def __call__(self, batch: Floats) -> Floats:

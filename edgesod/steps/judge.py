@@ -7,10 +7,11 @@ from typing import Any
 from edgesod.data.datasets import identify
 from edgesod.data.generated import Scene
 from edgesod.evaluate.drift import VERDICTS, Drift, has_labels, measure_drift, verdict
-from edgesod.evaluate.timing import describe_device, time_calls
+from edgesod.evaluate.timing import time_calls
 from edgesod.graph import fingerprint
 from edgesod.progress import log
 from edgesod.quantize.record import Record
+from edgesod.runtime.machine import describe_device
 from edgesod.runtime.onnx_backend import Backend
 from edgesod.runtime.predictor import Predictor, input_batch
 from edgesod.steps.evidence import Evidence
