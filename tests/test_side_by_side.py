@@ -38,6 +38,14 @@ def test_branches_run_side_by_side_between_the_steps_that_they_share():
     assert (fork.kind, sorted(fork.parts)) == ("branches", [[1, 2], [3, 4]])
 
 
+@pytest.mark.parametrize(("slower", "kept"), [((1, 2), False), ((1, 3), True)])
+def test_branches_must_balance_on_another_cpu_too(slower, kept):
+    here = tasks(*DIAMOND)
+    there = [Task(one.needs, 6000, 3200) if place in slower else one for place, one in enumerate(here)]
+    assert schedule(here)
+    assert bool(schedule(here, there)) == kept
+
+
 def test_a_chain_is_halved_where_it_can_be():
     chain = [*tasks((), (0,), (1,), half=500), *tasks((2,))]
     assert schedule(chain) == [Step("halves", [[0, 1, 2]]), Step("shared", [[3]])]

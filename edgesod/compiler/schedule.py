@@ -18,8 +18,8 @@ from typing import Literal, NamedTuple
 PER_PART, PER_FORK = 200.0, 300.0
 #: The most tasks in a step of branches, which bounds the search.
 MAX_BRANCHING = 400
-#: A schedule must save this share of the time.
-MIN_SAVING = 0.05
+#: A schedule must save this share of the time, and may lose this share on another CPU.
+MIN_SAVING, MAX_LOSS = 0.05, 0.05
 
 Kind = Literal["shared", "branches", "halves"]
 
@@ -130,10 +130,21 @@ def _cut(tasks: Sequence[Task], order: list[int]) -> tuple[float, list[Step]]:
     return best[-1][0], steps
 
 
-def schedule(tasks: Sequence[Task]) -> list[Step]:
-    """The quickest steps that were found, or none if the graph is best run whole."""
+def _loses(tasks: Sequence[Task], steps: Sequence[Step]) -> bool:
+    """Branches that balance on one CPU can leave a thread idle on another, if one is integer and the other float."""
+    forks = [step.parts for step in steps if step.kind == "branches"]
+    apart = sum(max(sum(tasks[place].alone for place in part) for part in parts) for parts in forks)
+    together = sum(tasks[place].shared for parts in forks for part in parts for place in part)
+    return apart - together > MAX_LOSS * sum(task.shared for task in tasks)
+
+
+def schedule(tasks: Sequence[Task], *elsewhere: Sequence[Task]) -> list[Step]:
+    """The quickest steps that were found, or none if the graph is best run whole.
+
+    `elsewhere` are the same tasks with their times on other CPUs.
+    """
     goal = (1 - MIN_SAVING) * sum(task.shared for task in tasks)
     if sum(task.alone for task in tasks) / 2 + PER_FORK > goal:
         return []
     time, steps = min(_cut(tasks, order) for order in _orders(tasks))
-    return steps if time < goal else []
+    return steps if time < goal and not any(_loses(other, steps) for other in elsewhere) else []

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 import onnx_ir as ir
 
-from edgesod.compiler.costs import PER_NODE, time_alone, time_shared
+from edgesod.compiler.costs import INTEGER, PER_NODE, SLOW_INTEGER, time_alone, time_shared
 from edgesod.compiler.halve import can_halve, halve
 from edgesod.compiler.schedule import Task, schedule
 from edgesod.graph import TO_FIRST, TO_LAST, Builder, name, producer, shape, tidy, typed
@@ -55,12 +55,14 @@ def _blocks(graph: ir.Graph, copied: Collection[ir.Node]) -> list[list[ir.Node]]
     return list(blocks.values())
 
 
-def _tasks(blocks: Sequence[Sequence[ir.Node]], copied: Collection[ir.Node], even_batch: bool) -> list[Task]:
+def _tasks(
+    blocks: Sequence[Sequence[ir.Node]], copied: Collection[ir.Node], even_batch: bool, rate: float
+) -> list[Task]:
     places = {value: place for place, block in enumerate(blocks) for node in block for value in node.outputs}
     tasks = []
     for place, block in enumerate(blocks):
         needs = {places.get(value, place) for node in block for value in _sources(node, copied)} - {place}
-        alone, shared = sum(map(time_alone, block)), sum(map(time_shared, block))
+        alone, shared = (sum(time(node, rate) for node in block) for time in (time_alone, time_shared))
         half = (alone + PER_NODE * len(block)) / 2 if even_batch and all(map(can_halve, block)) else None
         tasks.append(Task(tuple(needs), alone, shared, half))
     return tasks
@@ -109,7 +111,7 @@ def split(whole: ir.Model) -> list[list[ir.Model]]:
         return []
     copied, even_batch, op = _copied_nodes(graph), shape(graph.inputs[0])[0] % 2 == 0, Builder(graph)
     blocks, steps, joins = _blocks(graph, copied), list[list[set[ir.Node]]](), set[ir.Node]()
-    for kind, parts in schedule(_tasks(blocks, copied, even_batch)):
+    for kind, parts in schedule(*(_tasks(blocks, copied, even_batch, rate) for rate in (INTEGER, SLOW_INTEGER))):
         own = [{node for place in part for node in blocks[place]} for part in parts]
         if kind == "halves":
             nodes = [node for node in graph if node in own[0]]
