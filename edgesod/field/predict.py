@@ -14,6 +14,7 @@ from edgesod.field.plan import Settings, make_plan
 from edgesod.field.results import Products
 from edgesod.field.work import Clocked, Tally, Worker
 from edgesod.files import PathLike, remove_abandoned
+from edgesod.runtime.engines import choose_backend
 from edgesod.runtime.predictor import load
 
 
@@ -44,12 +45,14 @@ def predict_files(
         raise InputError(f"{out} is a file. Choose a folder for --out.")
     products = Products(tuple(dict.fromkeys(write.split(",") if isinstance(write, str) else write)), threshold)
     reading, tiling, opened = Reading.of(bands, range), Tiling(tile, overlap), open_bundle(bundle)
-    predictor = load(bundle, threads, backend, throughput=True)
-    predictor.backend = clock = Clocked(predictor.backend)
-    settings = Settings(f"{opened.identity} {predictor.runs_on} {__version__}", reading, tiling, products)
+    runs_on = choose_backend(opened, backend)
+    settings = Settings(f"{opened.identity} {runs_on} {__version__}", reading, tiling, products)
     plan = make_plan(
         inputs if isinstance(inputs, Iterable) and not isinstance(inputs, str) else [inputs], folder, settings
     )
+    lone = not plan.films and [job.tiled for job in plan.images] == [False]
+    predictor = load(bundle, threads, runs_on, throughput=not lone)
+    predictor.backend = clock = Clocked(predictor.backend)
     worker = Worker(predictor, settings, tally := Tally(failed=plan.failed, done_before=plan.done))
     remove_abandoned(folder)
     try:
