@@ -3,9 +3,11 @@
     python benchmarks/latency.py --data EORSSD
 
 Every route's maps are scored against PyTorch's. One that drops more than the budget, or that finds other objects, is
-timed but does not count. A paper size is untrained, so there only the float routes' maps are checked.
+timed but does not count. If ours is one, its gain is nan. A paper size is untrained, so there only the float routes'
+maps are checked.
 """
 
+import math
 import statistics
 import subprocess
 import sys
@@ -121,6 +123,8 @@ def compare(model: str, dataset: Dataset, work: Path, peak: float, **options: An
     click.echo(
         f"{share:.0%} of the INT8 peak; a first result in {first_result(bundle, samples[0].image, threads):.2f} s"
     )
+    if not right[OURS]:
+        return [math.nan, math.nan]
     return [min(t[name]["p50_ms"] for name in backends if right[name]) / t[OURS]["p50_ms"] for t in (alone, whole)]
 
 
