@@ -76,7 +76,7 @@ def compare_modes(bundle: str, pairs: Sequence[tuple[Pixels, Mask]]) -> None:
     for label, tiling in {"One pass": Tiling(0), "Tiles, no overlap": Tiling(overlap=0), "Tiles": Tiling()}.items():
         probability = edgesod.load(bundle).predict(rgb, tiling.tile, tiling.overlap)
         found = probability >= 0.5
-        hits = np.bincount(labels[found], minlength=count) >= areas / 2
+        hits = np.bincount(labels[found].astype(int), minlength=count) >= areas / 2
         # How much more the map changes across a tile's border than one pixel beside it.
         edges = {start + shift - 1 for start in tiling.starts(len(rgb), TILE) for shift in (0, TILE)}
         borders = np.array([edge for edge in edges if 8 < (edge + 1) % CELL < CELL - 8 and edge + 2 < len(rgb)])

@@ -44,7 +44,7 @@ def _objects_missing(saliency: Pixels, other: Pixels) -> tuple[int, int]:
     box = slice(y, y + height), slice(x, x + width)
     count, labels, stats, _ = cv2.connectedComponentsWithStats(mask[box])
     sure, seen = (
-        np.bincount(labels[pixels[box] >= level], minlength=count) > 0
+        np.bincount(labels[pixels[box] >= level].astype(int), minlength=count) > 0
         for pixels, level in ((saliency, SURE), (other, ABSENT))
     )
     objects = (sure & (stats[:, cv2.CC_STAT_AREA] >= MIN_AREA * saliency.size))[1:]

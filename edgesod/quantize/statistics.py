@@ -34,7 +34,7 @@ class Statistics:
         self.low, self.high = float(np.minimum(self.low, low)), float(np.maximum(self.high, high))
 
     def count(self, tensor: Floats) -> None:
-        self.widen(tensor.min(), tensor.max())
+        self.widen(float(tensor.min()), float(tensor.max()))
         upper_halves = np.ascontiguousarray(tensor).view(np.uint16).reshape(-1, tensor.shape[-1], 2)
         counts = cv2.calcHist([upper_halves], [1], None, [BINS], [0, 1 << 16]).ravel().astype(np.float64)
         self.histogram = counts if self.histogram is None else self.histogram + counts

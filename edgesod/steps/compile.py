@@ -149,7 +149,7 @@ def compile_float(predictor: Predictor, images: Sequence[Pixels], ranges: Mappin
         input_batch(chunk, predictor.preprocessing, predictor.batch) for chunk in chunks(images, predictor.batch)
     ]
     wanted = list(map(reference, batches))
-    if not np.isfinite(wanted).all():
+    if not all(np.isfinite(maps).all() for maps in wanted):
         raise InputError("In PyTorch, the network gives NaN on a flat or an ordinary image, so no graph can match it.")
     learned = _by_tensor(graph := capture(reference.module, reference.input_shape), ranges)
     savings = simplify(graph, keep_scales=bool(ranges))

@@ -39,7 +39,7 @@ def _move(
     source = np.rint(np.array(whole[::-1]) * np.exp(rng.uniform(*np.log(recipe.zoom)))).astype(int)
     target = np.array(size[::-1])
     turn = np.radians(recipe.rotate_degrees) * rng.uniform(-1, 1) if rng.random() < recipe.rotate_share else 0.0
-    flips = [rng.choice([-1, 1]), rng.choice([-1, 1]) if recipe.turns else 1]
+    flips = np.array([rng.choice([-1, 1]), rng.choice([-1, 1]) if recipe.turns else 1])
     matrix = np.array([[np.cos(turn), -np.sin(turn)], [np.sin(turn), np.cos(turn)]]) * flips
     if recipe.turns and size[0] == size[1] and rng.random() < 0.5:
         matrix = matrix[::-1]
