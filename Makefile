@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 # Most of the tests' time is single-threaded tracing, so two processes of one thread each are the quickest.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2

@@ -71,11 +71,16 @@ def test_dafnets_backbone_is_matched_by_order_and_its_input_is_normalised_as_rel
     state = {key: value.float() for key, value in state_dict(reference, "dafnet").items()}
     torch.save(state, tmp_path / "a.pth")
     renamed = {key.replace("encoder.C3.", "encoder.C3.1"): value for key, value in state.items()}
-    torch.save({"state_dict": renamed}, tmp_path / "b.PKL", _use_new_zipfile_serialization=False)
+    torch.save({"state_dict": renamed}, tmp_path / "b.PKL")
     first, second = (find_weights("dafnet", None, tmp_path / name)[1] for name in ("a.pth", "b.PKL"))
     assert first.digest == second.digest
     assert first.preprocessing.std == (0.1148, 0.1042, 0.0990)
     assert "weights for dafnet (paper)" in refusal("export", "--model", "udcnet", "--weights", tmp_path / "a.pth")
+
+
+def test_a_file_in_pytorchs_old_format_is_refused_with_the_way_to_convert_it(tmp_path):
+    torch.save({"weight": torch.ones(2)}, tmp_path / "old.pth", _use_new_zipfile_serialization=False)
+    assert "before 1.6" in refusal("export", "--weights", tmp_path / "old.pth")
 
 
 def test_the_authors_encoder_alone_starts_a_backbone(reference, tmp_path):

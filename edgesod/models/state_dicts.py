@@ -1,5 +1,6 @@
 """Reading weights that other programs saved."""
 
+import pickle
 import re
 import warnings
 from collections.abc import Mapping
@@ -16,12 +17,20 @@ State = dict[str, Tensor]
 
 #: Where training scripts put the weights, beside the optimizer's state.
 WRAPPERS = ("state_dict", "model_state_dict", "model", "net")
+#: How a file starts that PyTorch saved before 1.6. It reads those only by running the code in them.
+OLD_FORMAT = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)
 
 
 def read_state(path: Path) -> State:
     """Without the prefixes that DataParallel and torch.compile add."""
     if not path.is_file():
         raise InputError(f"There is no file at {path}.")
+    with path.open("rb") as file:
+        if file.read(len(OLD_FORMAT)) == OLD_FORMAT:
+            raise InputError(
+                f"{path} has the format of PyTorch before 1.6, which cannot be read without running any code in it. "
+                "If you trust it, convert it: torch.save(torch.load(OLD, 'cpu', weights_only=False), NEW)"
+            )
     try:
         with warnings.catch_warnings(), path.open("rb") as file:  # given a path, torch goes by its suffix
             warnings.simplefilter("ignore")

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Iterable
 from contextlib import redirect_stdout
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -47,7 +48,8 @@ def _multiply(quantizer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Te
 def add_quantizers(net: nn.Module, batches: Iterable[Tensor]) -> None:
     """To the convolutions that export puts in INT8, with first ranges from `batches`."""
     try:
-        with warnings.catch_warnings():
+        # Model Optimizer 0.49 decorates one function with torch.jit.script, which PyTorch lacks. It runs undecorated.
+        with warnings.catch_warnings(), patch.object(torch.jit, "script", lambda function: function, create=True):
             warnings.simplefilter("ignore")
             from modelopt.torch import quantization
     except ImportError as error:

@@ -42,6 +42,7 @@ def restore_state(state: State, trainer: Trainer) -> None:
             # The fused optimizer walks raw memory, so each moment needs its parameter's layout.
             laid_out = torch.empty_like(parameters[int(index)]).copy_(tensor) if tensor.ndim else tensor
             slots.setdefault(int(index), {})[slot] = laid_out
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": slots})
+    with torch.optim.preserve_state_dtype_on_load():
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": slots})
     if header["scaler"]:
         trainer.scaler.load_state_dict(header["scaler"])
