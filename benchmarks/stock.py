@@ -137,9 +137,9 @@ class Stock:
         import openvino
 
         def convert(path: Path) -> None:
-            model = openvino.convert_model(
-                self.module, input=list(self.shape), example_input=torch.tensor(self.calibration[0])
-            )
+            program = torch.export.export(self.module, (torch.tensor(self.calibration[0]),))
+            # OpenVINO has no rule for `mT`, nor for the FFTs of a full decomposition. The empty table avoids both.
+            model = openvino.convert_model(program.run_decompositions({}), input=list(self.shape))
             openvino.save_model(model, path, compress_to_fp16=False)
 
         try:
