@@ -33,7 +33,8 @@ def stem(op: Builder, conv: Convolution, grid: Grid, means: NDArray[np.float32] 
     """`conv` reads integers on `grid`. Returns its output on the grid `result`."""
     (batch, channels, height, width), sides = shape(conv.source), conv.output_shape
     # The weights that x86 adds in 16 bits are neighbours in a row here.
-    pairs = np.abs(conv.kernel[..., 1:] + conv.kernel[..., :-1]).max((1, 2, 3), initial=0)
+    sums = conv.kernel[..., 1:] + conv.kernel[..., :-1]
+    pairs = np.abs(sums).max((1, 2, 3), initial=0)
     conv, scales = round_convolution(conv, means, np.maximum(least_scales(conv.bias, grid), pairs / LEVELS), np.float32)
 
     lead = -conv.pads[1] % QUAD

@@ -61,7 +61,8 @@ def _scales(rows: NDArray[Any], floor: Any, scale_type: type, paired: bool) -> F
     """
     reach = np.abs(rows).max(1)
     if paired:
-        reach = np.maximum(reach, np.abs(rows[:, 1:] + rows[:, :-1]).max(1, initial=0))
+        sums = rows[:, 1:] + rows[:, :-1]  # named, since mypy takes a minute over it inside np.abs
+        reach = np.maximum(reach, np.abs(sums).max(1, initial=0))
     return np.asarray(np.maximum(reach / LEVELS, floor).astype(scale_type), np.float32)
 
 
