@@ -59,4 +59,6 @@ def test_a_resumed_run_ends_with_the_same_weights_and_ranges(tuned, arguments, d
 
 def test_without_the_extra_it_says_how_to_install_it(tiny_weights, dataset, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "modelopt.torch", None)
-    assert "edgesod[qat]" in refusal("train", "--qat", "--weights", tiny_weights, "--data", dataset, "--out", tmp_path)
+    assert "pip install '.[qat]'" in refusal(
+        "train", "--qat", "--weights", tiny_weights, "--data", dataset, "--out", tmp_path
+    )

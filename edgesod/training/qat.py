@@ -53,7 +53,7 @@ def add_quantizers(net: nn.Module, batches: Iterable[Tensor]) -> None:
             warnings.simplefilter("ignore")
             from modelopt.torch import quantization
     except ImportError as error:
-        raise InputError(f"--qat needs NVIDIA Model Optimizer ({error}). Run: pip install 'edgesod[qat]'") from error
+        raise InputError(f"--qat needs NVIDIA Model Optimizer ({error}). In the clone: pip install '.[qat]'") from error
     layers = set()
 
     def note(layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
