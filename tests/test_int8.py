@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from edgesod.compiler.convolutions import Convolution
 from edgesod.graph import constant
 from edgesod.models.layers import chain, conv_bn, resize
-from edgesod.quantize import cpu_regions
+from edgesod.quantize import cpu_regions, stretch, tensorrt_qdq
 from edgesod.quantize.calibrate import calibrate
 from edgesod.quantize.ranges import METHODS, choose_range
 from edgesod.quantize.regions import layers
@@ -104,6 +104,63 @@ def test_a_relu_before_an_unpadded_layer_uses_all_of_tensorrts_levels():
     (unpadded, relu_left), (padded, relu_kept) = error(0), error(1)
     assert (relu_left, relu_kept) == (False, True)
     assert unpadded < 0.7 * padded
+
+
+def _rectifier(gains, offsets, reader):
+    """Each channel of the input times its gain plus its offset, in float; then a ReLU, and the reader in INT8."""
+    first = nn.Conv2d(16, 16, 1)
+    first.weight.data, first.bias.data = torch.diag(gains)[..., None, None], offsets
+    net, x = nn.Sequential(first, nn.ReLU(), reader), noise(1, 16, 24, 24)
+    model = compiled(net, x)
+    return lambda target: (
+        result := lowered(model, target, "int8", [x], "minmax", ["0/Conv_0"]),
+        np.abs(result.backend()(x) - eager(net, x)),
+    )
+
+
+@pytest.mark.parametrize("geometry", [{"padding": 1}, {"padding": 1, "stride": 2}, {"padding": 2, "dilation": 2}])
+def test_a_silent_channel_gives_a_padded_layer_all_of_tensorrts_levels_up_to_its_border(geometry, monkeypatch):
+    torch.manual_seed(0)
+    reader = nn.Conv2d(16, 16, 3, **geometry)
+    reader.weight.data -= 0.7 * reader.weight.data.mean(1, keepdim=True)
+    run = _rectifier(1 - torch.eye(16)[5], torch.zeros(16), reader)
+    result, errors = run("jetson")
+    assert len(lint_tensorrt(result.judged)) == 1
+    assert "Relu" not in op_types(result.judged)
+    monkeypatch.setattr(tensorrt_qdq, "_spare_channel", lambda *_: None)
+    plain = run("jetson")[1]
+    assert errors[..., 0, :].mean() < plain.mean()
+    assert errors.mean() < 0.9 * plain.mean()
+
+
+@pytest.mark.parametrize(
+    ("gain", "offset", "centred"),
+    [(0, 0.05, 1), (4, -8, 1), (0, 0, -4)],
+    ids=["low but always on", "rare but high", "weights that add up too far"],
+)
+def test_no_channel_is_spared_where_that_would_cost_more_than_it_saves(gain, offset, centred):
+    torch.manual_seed(0)
+    gains, offsets = torch.ones(16), torch.zeros(16)
+    gains[5], offsets[5] = gain, offset
+    reader = nn.Conv2d(16, 16, 3, padding=1)
+    reader.weight.data -= centred * reader.weight.data.mean(1, keepdim=True)
+    result, _ = _rectifier(gains, offsets, reader)("jetson")
+    assert "Relu" in op_types(result.judged)
+
+
+@pytest.mark.parametrize("target", options.TARGETS)
+@pytest.mark.parametrize("groups", [1, 16])
+def test_channels_that_calibration_finds_narrow_get_more_levels(target, groups, monkeypatch):
+    torch.manual_seed(0)
+    gains, reader = torch.tensor([1] + [1 / 16] * 15), nn.Conv2d(16, 16, 3, padding=1, groups=groups)
+    if groups == 1:
+        reader.weight.data[:, 0] /= 16
+    else:
+        reader.weight.data[0] /= 16
+    run = _rectifier(gains, torch.zeros(16), reader)
+    stretched = run(target)[1].mean()
+    monkeypatch.setattr(stretch, "MAX_ROOM", 1)
+    assert stretched < 0.7 * run(target)[1].mean()
 
 
 def test_the_rounding_errors_of_a_kernels_taps_cancel():

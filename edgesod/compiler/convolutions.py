@@ -37,6 +37,12 @@ class Convolution:
             operand(node, 0), kernel.astype("f8"), bias.astype("f8"), group=attributes.get_int("group", 1), **lists
         )
 
+    @classmethod
+    def required(cls, node: ir.Node) -> "Convolution":
+        conv = cls.of(node)
+        assert conv is not None
+        return conv
+
     @property
     def taps(self) -> tuple[int, int]:
         return self.kernel.shape[2], self.kernel.shape[3]
@@ -60,6 +66,12 @@ class Convolution:
     def macs(self) -> int:
         batch, _, height, width = self.output_shape
         return batch * height * width * self.kernel.size
+
+    def times_outputs(self, factors: NDArray[Any]) -> "Convolution":
+        return replace(self, kernel=self.kernel * factors[:, None, None, None], bias=self.bias * factors)
+
+    def times_inputs(self, factors: NDArray[Any]) -> "Convolution":
+        return replace(self, kernel=scale_inputs(self.kernel, factors))
 
     def dense(self) -> "Convolution":
         """The same without groups."""
@@ -85,6 +97,19 @@ class Convolution:
     def emit(self, op: Builder) -> ir.Value:
         arrays = self.kernel.astype(np.float32), self.bias.astype(np.float32)
         return typed(op("Conv", self.source, *arrays, **self.attributes), self.output_shape)
+
+    def store_in(self, node: ir.Node, op: Builder) -> None:
+        """Give a convolution's node this kernel and bias. Its output keeps its name."""
+        node.resize_inputs(3)
+        for index, array in enumerate((self.kernel, self.bias), 1):
+            node.replace_input_with(index, op.value(array.astype(np.float32)))
+
+
+def scale_inputs(kernel: NDArray[Any], factors: NDArray[Any]) -> NDArray[Any]:
+    """A kernel, in groups or not, with the weights of each input channel multiplied by its factor."""
+    groups = len(factors) // kernel.shape[1]
+    grouped = kernel.reshape(groups, -1, *kernel.shape[1:]) * factors.reshape(groups, 1, -1, 1, 1)
+    return np.asarray(grouped.reshape(kernel.shape))
 
 
 def resize_like(resize: ir.Node, x: ir.Value, sides: tuple[int, ...], op: Builder) -> ir.Value:

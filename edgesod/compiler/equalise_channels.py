@@ -16,7 +16,7 @@ Calibration records describe the graph after this pass. Changing its factors nee
 import numpy as np
 import onnx_ir as ir
 
-from edgesod.compiler.convolutions import Convolution
+from edgesod.compiler.convolutions import Convolution, scale_inputs
 from edgesod.data.images import Floats
 from edgesod.graph import Builder, constant, name, only_consumer, operand, producer, shape, tidy, typed, weights
 
@@ -77,10 +77,9 @@ def _divide_normalised(norm: ir.Node, share: Floats, op: Builder) -> None:
 
 def _multiply(reader: Reader, share: Floats, op: Builder) -> None:
     (conv, offset), kernel = reader, np.asarray(weights(reader[0]))
-    groups, factors = conv.attributes.get_int("group", 1), np.ones(shape(conv.inputs[0])[1], np.float32)
+    factors = np.ones(shape(conv.inputs[0])[1], np.float32)
     factors[offset : offset + len(share)] = share
-    grouped = kernel.reshape(groups, -1, *kernel.shape[1:]) * factors.reshape(groups, 1, -1, 1, 1)
-    conv.replace_input_with(1, op.value(grouped.reshape(kernel.shape)))
+    conv.replace_input_with(1, op.value(scale_inputs(kernel, factors)))
 
 
 def _copy(value: ir.Value, op: Builder, tag: str) -> ir.Value:

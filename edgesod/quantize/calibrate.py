@@ -54,7 +54,7 @@ def calibrate(model: ir.Model, batches: Iterable[Floats]) -> dict[str, Statistic
         for key, tensor in zip((INPUT, *whole), (batch, *outputs), strict=False):
             tensors[key].count(tensor)
             if key in averaged:
-                tensors[key].average(tensor, seen)
+                tensors[key].add_channels(tensor, seen)
         for key, low, high in zip(bounded, outputs[len(whole) :: 2], outputs[len(whole) + 1 :: 2], strict=True):
             tensors[key].widen(low, high)
 

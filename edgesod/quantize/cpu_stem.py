@@ -19,7 +19,7 @@ from edgesod.quantize.cpu_convolution import (
     least_scales,
     read_as,
 )
-from edgesod.quantize.scales import LEVELS, round_convolution
+from edgesod.quantize.scales import LEVELS, largest_pairs, round_convolution
 
 
 def is_stem(conv: Convolution) -> bool:
@@ -33,9 +33,8 @@ def stem(op: Builder, conv: Convolution, grid: Grid, means: NDArray[np.float32] 
     """`conv` reads integers on `grid`. Returns its output on the grid `result`."""
     (batch, channels, height, width), sides = shape(conv.source), conv.output_shape
     # The weights that x86 adds in 16 bits are neighbours in a row here.
-    sums = conv.kernel[..., 1:] + conv.kernel[..., :-1]
-    pairs = np.abs(sums).max((1, 2, 3), initial=0)
-    conv, scales = round_convolution(conv, means, np.maximum(least_scales(conv.bias, grid), pairs / LEVELS), np.float32)
+    floor = np.maximum(least_scales(conv.bias, grid), largest_pairs(conv.kernel) / LEVELS)
+    conv, scales = round_convolution(conv, means, floor, np.float32)
 
     lead = -conv.pads[1] % QUAD
     shifts, before = range(lead, lead + QUAD, conv.strides[1]), (lead + conv.pads[1]) // QUAD

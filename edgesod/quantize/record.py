@@ -47,6 +47,8 @@ class Record:
                 arrays[f"counts/{index}"] = statistics.histogram[bins].astype(np.float32)
             if statistics.means is not None:
                 arrays[f"means/{index}"] = statistics.means
+            if statistics.maxima is not None:
+                arrays[f"maxima/{index}"] = statistics.maxima
         header = {
             "weights": self.weights,
             "preprocessing": asdict(self.preprocessing),
@@ -64,7 +66,7 @@ class Record:
         header, arrays = read_arrays(path, KIND, FORMAT_VERSION)
         tensors = {}
         for index, (key, (low, high)) in enumerate(zip(header["tensors"], arrays["extremes"].tolist(), strict=True)):
-            tensors[key] = Statistics(low, high, means=arrays.get(f"means/{index}"))
+            tensors[key] = Statistics(low, high, None, arrays.get(f"means/{index}"), arrays.get(f"maxima/{index}"))
             if f"bins/{index}" in arrays:
                 counts = np.bincount(arrays[f"bins/{index}"], arrays[f"counts/{index}"], BINS)
                 tensors[key].histogram = counts.astype(np.float64)

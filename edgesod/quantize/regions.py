@@ -1,11 +1,13 @@
 """Reading a float graph: which nodes are spectral math, and which layers INT8 can take."""
 
 import math
+from collections.abc import Collection
 
 import numpy as np
 import onnx_ir as ir
 
-from edgesod.graph import MIN_CHANNELS, activations, constant, name, only_consumer, shape, weights
+from edgesod.compiler.convolutions import Convolution
+from edgesod.graph import MIN_CHANNELS, activations, constant, name, only_consumer, operand, shape, weights
 from edgesod.ops import fft
 
 
@@ -49,3 +51,14 @@ def activated(node: ir.Node) -> ir.Value:
         return node.outputs[0]
     floor = 0 if after.op_type == "Relu" else constant(after.inputs[1])
     return after.outputs[0] if floor == 0 else node.outputs[0]
+
+
+def rectified_between(value: ir.Value, integer: Collection[ir.Node]) -> tuple[ir.Node, list[ir.Node]] | None:
+    """For a ReLU's output that only `integer` convolutions read: the convolution that it alone follows, and those."""
+    relu = value.producer()
+    if relu is None or relu.op_type != "Relu" or value.is_graph_output() or not only_consumer(operand(relu, 0)):
+        return None
+    writer, readers = operand(relu, 0).producer(), list(value.consumers())
+    if writer is None or not all(reader in integer for reader in readers):
+        return None
+    return (writer, readers) if all(map(Convolution.of, (writer, *readers))) else None

@@ -53,6 +53,12 @@ class Calibration:
         return self._ranges[key]
 
 
+def largest_pairs(kernel: NDArray[Any]) -> NDArray[Any]:
+    """For each output, the largest magnitude of a sum of two neighbours along the last axis."""
+    sums = kernel[..., 1:] + kernel[..., :-1]  # named, since mypy takes a minute over it inside np.abs
+    return np.asarray(np.abs(sums).reshape(len(kernel), -1).max(1, initial=0))
+
+
 def _scales(rows: NDArray[Any], floor: Any, scale_type: type, paired: bool) -> Floats:
     """One for each output's row of weights: at least `floor`, and a number that `scale_type` holds.
 
@@ -61,8 +67,7 @@ def _scales(rows: NDArray[Any], floor: Any, scale_type: type, paired: bool) -> F
     """
     reach = np.abs(rows).max(1)
     if paired:
-        sums = rows[:, 1:] + rows[:, :-1]  # named, since mypy takes a minute over it inside np.abs
-        reach = np.maximum(reach, np.abs(sums).max(1, initial=0))
+        reach = np.maximum(reach, largest_pairs(rows))
     return np.asarray(np.maximum(reach / LEVELS, floor).astype(scale_type), np.float32)
 
 

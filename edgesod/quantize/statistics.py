@@ -23,8 +23,9 @@ class Statistics:
     high: float = -np.inf
     #: Counts per bin. Kept only for tensors that may become INT8.
     histogram: NDArray[np.float64] | None = None
-    #: The mean of each channel. Kept only for the inputs of convolutions.
+    #: The mean and the maximum of each channel. Kept only for the inputs of convolutions.
     means: NDArray[Any] | None = None
+    maxima: NDArray[Any] | None = None
 
     @property
     def peak(self) -> float:
@@ -39,8 +40,9 @@ class Statistics:
         counts = cv2.calcHist([upper_halves], [1], None, [BINS], [0, 1 << 16]).ravel().astype(np.float64)
         self.histogram = counts if self.histogram is None else self.histogram + counts
 
-    def average(self, maps: Floats, seen: int) -> None:
-        """Fold the `seen`th N×C×H×W batch into the channel means."""
+    def add_channels(self, maps: Floats, seen: int) -> None:
+        """Fold the `seen`th N×C×H×W batch into the channels' means and maxima."""
+        self.maxima = np.maximum(-np.inf if self.maxima is None else self.maxima, maps.max((0, 2, 3)))
         before = 0.0 if self.means is None else self.means
         self.means = before + (maps.mean((0, 2, 3)).astype(np.float64) - before) / seen
 

@@ -3,12 +3,15 @@
 Everything is signed and symmetric, and biases stay in float. The skip input of a residual sum is quantized too, so
 that convolution, sum and activation fuse. Scales are FP16 numbers, as the graph around them will be.
 
-A ReLU's output would use only half of the levels. Where no padding stands in the way, the layer before it subtracts
-128 steps in its bias and the layers after it add them back in theirs, which halves the step and costs nothing.
+A ReLU's output would use only half of the levels. So the layer before it subtracts 128 steps in its bias and the layers
+after it add them back in theirs, which halves the step and costs nothing.
+
+A padded layer cannot do that, since its border has fewer taps. It needs a spare channel, one that hardly ever leaves
+zero. That channel is held at −128 and gets minus the sum of the others' weights, so each tap cancels its own shift.
 """
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -16,11 +19,16 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from edgesod.compiler.convolutions import Convolution
-from edgesod.graph import Builder, activations, only_consumer, operand, producer, shape, tidy, typed, weights
-from edgesod.quantize.regions import layers
+from edgesod.data.images import Floats
+from edgesod.graph import Builder, activations, name, only_consumer, operand, shape, tidy, typed, weights
+from edgesod.quantize.regions import layers, rectified_between
 from edgesod.quantize.scales import LEVELS, Calibration, round_convolution, round_matrix
+from edgesod.quantize.statistics import Statistics
 
 MIN_SCALE = float(np.finfo(np.float16).smallest_normal)
+#: A spare channel stays within this share of the range. Halving the step saves three quarters of the noise of
+#: rounding, and dropping the channel may add this share back. Its weights may be this many times the largest others.
+SPARE_PEAK, SPARE_NOISE, SPARE_WEIGHTS = 1 / 8, 1 / 4, 2
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,9 @@ class Input:
     source: ir.Value
     scale: np.float32
     means: NDArray[Any] | None
+    #: What was subtracted from the source, though not from `means`, and the channel that holds only that.
+    shift: float = 0.0
+    spare: int | None = None
 
     def through_integers(self, op: Builder) -> ir.Value:
         integers = op("QuantizeLinear", self.source, self.scale, np.int8(0))
@@ -54,35 +65,68 @@ def _scale(magnitude: float, levels: int) -> np.float32:
     return np.float32(np.float16(np.clip(magnitude / levels, MIN_SCALE, np.finfo(np.float16).max)))
 
 
-def _set_bias(node: ir.Node, bias: NDArray[Any], op: Builder) -> None:
-    node.resize_inputs(3)
-    node.replace_input_with(2, op.value(bias.astype(np.float32)))
+def _largest_sums(kernel: NDArray[Any]) -> NDArray[Any]:
+    """For each output, the largest magnitude of a tap's sum over the inputs."""
+    return np.asarray(np.abs(kernel.sum(1)).max((1, 2)))
+
+
+def _spare_channel(statistics: Statistics | None, top: float, readers: Sequence[Convolution]) -> int | None:
+    """The channel that the readers would miss least, if both its maximum and its mean square are negligible."""
+    if statistics is None or statistics.maxima is None or any(conv.group > 1 for conv in readers):
+        return None
+    for kernel in (conv.kernel for conv in readers if any(conv.pads)):
+        if np.linalg.norm(_largest_sums(kernel)) > SPARE_WEIGHTS * np.linalg.norm(np.abs(kernel).max((1, 2, 3))):
+            return None
+    heeded = np.concatenate([np.square(conv.kernel).sum((2, 3)) for conv in readers]).sum(0)
+    squares = heeded * statistics.maxima * statistics.means  # for x ≥ 0, E[x²] ≤ max(x) · E[x]
+    low = heeded * np.square(statistics.maxima) <= heeded.mean() * (SPARE_PEAK * top) ** 2
+    quiet = np.flatnonzero(low & (squares <= SPARE_NOISE * heeded.sum() * (top / LEVELS) ** 2 / 12))
+    return int(quiet[squares[quiet].argmin()]) if quiet.size else None
 
 
 def _lower_rectified(value: ir.Value, integer: set[ir.Node], calibration: Calibration, op: Builder) -> Input | None:
-    """Move a ReLU's zero to level −128, where only unpadded integer layers read it. Saturation then is the ReLU."""
-    relu = value.producer()
-    if relu is None or relu.op_type != "Relu" or value.is_graph_output() or not only_consumer(operand(relu, 0)):
+    """Move a ReLU's zero to level −128, where only integer layers read it. Saturation then is the ReLU."""
+    if (found := rectified_between(value, integer)) is None:
         return None
-    nodes = [operand(relu, 0).producer(), *value.consumers()]
-    convs = [conv for node in nodes if (conv := Convolution.of(node)) is not None]
-    if len(convs) < len(nodes) or any(any(conv.pads) for conv in convs[1:]) or not integer.issuperset(nodes[1:]):
+    writer, readers = found[0], list(map(Convolution.required, found[1]))
+    top, spare = calibration.range(value, symmetric=False)[1], None
+    padded = any(any(conv.pads) for conv in readers)
+    if padded and (spare := _spare_channel(calibration.tensors.get(name(value)), top, readers)) is None:
         return None
-    scale, means = _scale(calibration.range(value, symmetric=False)[1], 2 * LEVELS + 1), calibration.means(value)
+    scale = _scale(top, 2 * LEVELS + 1)
     shift = (LEVELS + 1) * float(scale)
-    _set_bias(producer(operand(relu, 0)), convs[0].bias - shift, op)
-    for reader, conv in zip(value.consumers(), convs[1:], strict=True):
-        _set_bias(reader, conv.bias + shift * conv.kernel.sum((1, 2, 3)), op)
-    return Input(operand(relu, 0), scale, None if means is None else means - shift)
+    conv = Convolution.required(writer).times_outputs(np.arange(shape(value)[1]) != spare)
+    replace(conv, bias=conv.bias - shift).store_in(writer, op)
+    means = calibration.means(value)
+    if means is not None and spare is not None:
+        means = np.where(np.arange(len(means)) == spare, 0, means)
+    return Input(writer.outputs[0], scale, means, shift, spare)
 
 
-def _round_weights(node: ir.Node, means: NDArray[Any] | None, op: Builder) -> None:
+def _round_reader(conv: Convolution, source: Input) -> tuple[Convolution, Floats]:
+    """`round_convolution`, for a layer that must undo the shift of its source."""
+    if source.spare is None or not any(conv.pads):
+        bias = conv.bias + source.shift * conv.kernel.sum((1, 2, 3))
+        means = None if source.means is None else source.means - source.shift
+        return round_convolution(replace(conv, bias=bias), means, MIN_SCALE, np.float16)
+    kernel = conv.kernel.copy()
+    kernel[:, source.spare] = 0
+    floor = np.maximum(_largest_sums(kernel) / LEVELS, MIN_SCALE)
+    while True:  # rounding can take a sum past the last level
+        rounded, scales = round_convolution(replace(conv, kernel=kernel), source.means, floor, np.float16)
+        if not (over := _largest_sums(rounded.kernel) > LEVELS).any():
+            rounded.kernel[:, source.spare] = -rounded.kernel.sum(1)
+            return rounded, scales
+        floor = np.where(over, 1.02 * scales, floor)
+
+
+def _round_weights(node: ir.Node, source: Input, op: Builder) -> None:
     if (conv := Convolution.of(node)) is None:
         kernel, scales = round_matrix(np.asarray(weights(node)), MIN_SCALE, np.float16)
     else:
-        conv, scales = round_convolution(conv, means, MIN_SCALE, np.float16)
+        conv, scales = _round_reader(conv, source)
         kernel = conv.kernel.astype(np.int8)
-        _set_bias(node, conv.bias, op)
+        conv.store_in(node, op)
     restored = op("DequantizeLinear", kernel, scales, np.zeros(len(scales), np.int8), axis=0 if conv else 1)
     node.replace_input_with(1, typed(restored, kernel.shape))
 
@@ -99,6 +143,6 @@ def insert_tensorrt_qdq(model: ir.Model, calibration: Calibration, in_float: Col
     restored = {value: one.through_integers(op) for value, one in inputs.items()}
     for node, index in readers:
         if node.op_type != "Add":
-            _round_weights(node, inputs[operand(node, 0)].means, op)
+            _round_weights(node, inputs[operand(node, 0)], op)
         node.replace_input_with(index, restored[operand(node, index)])
     tidy(model)

@@ -19,6 +19,7 @@ from edgesod.quantize.fp16 import convert_to_fp16, fp32_nodes, store_weights_in_
 from edgesod.quantize.regions import layers
 from edgesod.quantize.scales import Calibration
 from edgesod.quantize.simulate import simulator
+from edgesod.quantize.stretch import stretch_channels
 from edgesod.quantize.tensorrt_qdq import insert_tensorrt_qdq
 from edgesod.runtime.onnx_backend import Backend, OnnxBackend
 
@@ -62,7 +63,8 @@ def lower(
         chunk_attention(model)
         if precision == "int8":
             facts = _int8_facts(source, in_float, slower := slower_layers(model.graph))
-            insert_cpu_qdq(model, calibration, {*in_float, *slower})
+            in_float = {*in_float, *slower}
+            insert_cpu_qdq(model, stretch_channels(model, calibration, in_float), in_float)
         elif precision == "fp16":
             store_weights_in_fp16(model)
         tune_for_cpu(model)
@@ -74,7 +76,7 @@ def lower(
         if precision == "int8":
             in_float = {*in_float, *wide}
             facts |= _int8_facts(source, in_float)
-            insert_tensorrt_qdq(model, calibration, in_float)
+            insert_tensorrt_qdq(model, stretch_channels(model, calibration, in_float), in_float)
         convert_to_fp16(model, wide)
     special = any(node.domain == DOMAIN for node in model.graph)
     mark_plugins(plugins := model.clone())
