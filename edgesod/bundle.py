@@ -13,7 +13,7 @@ from typing import Any
 
 from edgesod.data.preprocess import Preprocessing
 from edgesod.errors import InputError
-from edgesod.files import PathLike, check_format, format_header, sha256, write_json, write_whole
+from edgesod.files import PathLike, check_format, file_sha256, format_header, sha256, write_json, write_whole
 
 FORMAT_VERSION = 1
 MANIFEST, REPORT, RECORD, DEVICES = "manifest.json", "report.html", "calibration.safetensors", "devices"
@@ -69,13 +69,15 @@ class Bundle:
             raise InputError(f"{self.path} has no {name}. Export it again without --target.")
         return self.manifest["files"][name]
 
-    def read(self, name: str) -> bytes:
-        """One of the bundle's files, checked against the manifest."""
-        digest = self.require(name)["sha256"]
-        path = self.path / name
-        if not path.is_file() or sha256(content := path.read_bytes()) != digest:
+    def check(self, name: str) -> Path:
+        """One of the bundle's files, if it matches the manifest."""
+        digest, path = self.require(name)["sha256"], self.path / name
+        if not path.is_file() or file_sha256(path) != digest:
             raise InputError(f"{path} is missing or does not match its checksum. Copy or export the bundle again.")
-        return content
+        return path
+
+    def read(self, name: str) -> bytes:
+        return self.check(name).read_bytes()
 
 
 def open_bundle(folder: PathLike) -> Bundle:

@@ -71,6 +71,15 @@ def sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
+def file_sha256(path: Path) -> str:
+    """Without holding the file in memory. JetPack's Python has no `hashlib.file_digest`."""
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
 def packaged(name: str) -> Path:
     """Something that a checkout has beside the package, and a wheel inside it."""
     package = Path(__file__).parent

@@ -1,6 +1,8 @@
 """The CPU's graphs, stored as ONNX Runtime rewrites them on one machine."""
 
+import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -28,7 +30,7 @@ def run(monkeypatch):
         "InferenceSession",
         lambda graph, *more, **named: graphs.append(graph) or session(graph, *more, **named),
     )
-    return lambda bundle: (edgesod.load(bundle, 1).predict(RGB), graphs[-1][4:8] == b"ORTM")
+    return lambda bundle: (edgesod.load(bundle, 1).predict(RGB), isinstance(graphs[-1], str))
 
 
 def test_export_prepares_a_graph_that_gives_the_very_same_map(copy, run):
@@ -74,6 +76,28 @@ def test_that_of_another_bundle_is_never_opened(copy, red_bundle, run):
     shutil.rmtree(copy / "devices")
     shutil.copytree(red_bundle / "devices", copy / "devices")
     assert not run(copy)[1]
+
+
+@pytest.mark.parametrize("name", ["säule", os.fsdecode(b"s\xe4ule")], ids=["utf-8", "latin-1"])
+def test_a_bundle_opens_from_a_folder_with_any_name(copy, name):
+    expected = edgesod.load(copy, 1).predict(RGB)
+    assert np.array_equal(edgesod.load(copy.rename(copy.with_name(name)), 1).predict(RGB), expected)
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_predictor_outlives_its_bundles_files(copy, threads):
+    expected, predictor = edgesod.load(copy, 1).predict(RGB), edgesod.load(copy, threads)
+    for path in filter(Path.is_file, copy.rglob("*")):
+        path.write_bytes(b"")
+    for actual in predictor.predict_batch([RGB] * 4):
+        assert np.allclose(actual, expected, atol=1e-5)
+
+
+def test_a_prepared_graph_does_not_hide_a_damaged_bundle(copy):
+    (copy / "cpu.onnx").write_bytes(b"")
+    for threads in (1, 2):
+        with pytest.raises(edgesod.InputError, match="checksum"):
+            edgesod.load(copy, threads)
 
 
 def test_ops_are_for_tensorrt_alone(copy):

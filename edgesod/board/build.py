@@ -53,7 +53,7 @@ def build(bundle: PathLike, ops: str | None = None, backend: str = "tensorrt") -
     digests = {kind: opened.require(name)["sha256"] for kind, name in GRAPHS.items()}
     kinds = ["native"] if digests["plugins"] == digests["native"] else [ops] if ops else list(GRAPHS)
     for name in (REFERENCE, *map(GRAPHS.__getitem__, kinds)):
-        opened.read(name)
+        opened.check(name)
     host = Host.here()
     opened.device_folder(host.gpu).mkdir(parents=True, exist_ok=True)  # a read-only bundle should fail before the work
     with tempfile.TemporaryDirectory() as scratch:

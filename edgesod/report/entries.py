@@ -107,7 +107,7 @@ def gather(sources: Iterable[PathLike]) -> list[Entry]:
         bundle = open_bundle(source)
         if bundle.identity not in entries:
             for name in bundle.manifest["files"]:
-                bundle.read(name)  # a damaged bundle must not be the one to fly
+                bundle.check(name)  # a damaged bundle must not be the one to fly
             entries[bundle.identity] = _entry(bundle)
         benches += sorted((bundle.path / DEVICES).glob("*/bench.json"))
     for path in benches:

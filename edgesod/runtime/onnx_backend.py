@@ -39,10 +39,19 @@ def count_threads(threads: int | None) -> int:
     return threads
 
 
+def _mapped(path: Path, options: onnxruntime.SessionOptions) -> str | bytes:
+    """Bytes are copied twice before the weights are. Those are still copied, so the file may change afterwards."""
+    options.add_session_config_entry("session.load_model_format", "ORT")
+    if not str(path).isascii():  # the runtime would encode it as UTF-8, whatever the file system has
+        return path.read_bytes()
+    options.add_session_config_entry("session.use_memory_mapped_ort_model", "1")
+    return str(path)
+
+
 def open_session(
-    graph: bytes, threads: int | None = None, config: Mapping[str, str] | None = None, in_order: bool = False
+    graph: bytes | Path, threads: int | None = None, config: Mapping[str, str] | None = None, in_order: bool = False
 ) -> onnxruntime.InferenceSession:
-    """`in_order` runs the nodes as they are listed, and returns memory as soon as it is free."""
+    """A path is that of a graph from `optimise`. `in_order` runs the nodes as listed, and frees memory at once."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
     if in_order:
@@ -52,7 +61,8 @@ def open_session(
     # Idle workers would otherwise spin between runs, and take the cores from decoding and resizing.
     for key, value in {"session.force_spinning_stop": "1", **(config or {})}.items():
         options.add_session_config_entry(key, value)
-    return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+    source = graph if isinstance(graph, bytes) else _mapped(graph, options)
+    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
 
 def optimise(graph: bytes) -> bytes:
@@ -66,7 +76,9 @@ def optimise(graph: bytes) -> bytes:
 
 
 class OnnxBackend:
-    def __init__(self, graph: bytes, threads: int | None = None, config: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, graph: bytes | Path, threads: int | None = None, config: Mapping[str, str] | None = None
+    ) -> None:
         self._session = open_session(graph, threads, config)
         (image,) = self._session.get_inputs()
         self._input = image.name

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from functools import cache, partial
+from functools import cache
 from itertools import chain, groupby, islice
 
 import numpy as np
@@ -18,7 +18,7 @@ from edgesod.progress import log
 from edgesod.runtime.engines import choose_backend, open_engine
 from edgesod.runtime.onnx_backend import Backend, OnnxBackend, count_threads
 from edgesod.runtime.overlap import chunks, overlapped
-from edgesod.runtime.prepared import read_prepared
+from edgesod.runtime.prepared import find_prepared
 from edgesod.runtime.stepped import SteppedBackend
 from edgesod.runtime.tiling import Strip, blend_tiles
 
@@ -127,10 +127,19 @@ def load(
         log.warning(f"{opened.path} has untrained weights. It is for timing, and its maps mean nothing.")
     if choose_backend(opened, backend) == "tensorrt":
         return Predictor(open_engine(opened), opened.preprocessing, "tensorrt", workers)
-    whole = read_prepared(opened, CPU_GRAPH)  # so that a damaged one is refused on any number of threads
-    narrow = partial(OnnxBackend, whole, 1)
     if throughput or workers == 1:
-        return Predictor(narrow(), opened.preprocessing, "cpu", workers)
-    stepped = CPU_STEPS in opened.manifest["files"]
-    graph = SteppedBackend(read_prepared(opened, CPU_STEPS), workers) if stepped else OnnxBackend(whole, workers)
-    return Predictor(graph, opened.preprocessing, "cpu", workers, narrow)
+        return Predictor(OnnxBackend(find_prepared(opened, CPU_GRAPH), 1), opened.preprocessing, "cpu", workers)
+    wide: Backend
+    if CPU_STEPS in opened.manifest["files"]:
+        opened.check(CPU_GRAPH)  # so that a damaged one is refused on any number of threads
+        wide = SteppedBackend(find_prepared(opened, CPU_STEPS), workers)
+    else:
+        wide = OnnxBackend(find_prepared(opened, CPU_GRAPH), workers)
+
+    def narrow() -> Backend:
+        try:
+            return OnnxBackend(find_prepared(opened, CPU_GRAPH), 1)
+        except (InputError, OSError):  # the bundle has since been moved or replaced, and what is open still serves
+            return wide
+
+    return Predictor(wide, opened.preprocessing, "cpu", workers, narrow)

@@ -3,13 +3,15 @@
 What it writes suits only its own build and kind of CPU. Anywhere else, the bundle's own graphs are opened.
 """
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 
 from edgesod.bundle import CPU_GRAPH, CPU_STEPS, Bundle
-from edgesod.files import sha256, write_whole
+from edgesod.files import file_sha256, sha256, write_whole
+from edgesod.runtime.helper import beside
 from edgesod.runtime.machine import describe_device
 from edgesod.runtime.onnx_backend import optimise
 from edgesod.runtime.stepped import pack_steps, unpack_steps
@@ -36,8 +38,9 @@ def prepare(bundle: Bundle) -> None:
         _store(bundle, CPU_STEPS, pack_steps([list(map(optimise, step)) for step in steps]))
 
 
-def read_prepared(bundle: Bundle, name: str) -> bytes:
-    """This machine's form of a file if there is one, and else the file. A damaged bundle is refused either way."""
-    own = bundle.read(name)
-    stored = ((path.name, path.read_bytes()) for path in _folder(bundle, name).glob("[!.]*"))
-    return next((content for digest, content in stored if sha256(content) == digest), own)
+def find_prepared(bundle: Bundle, name: str) -> Path | bytes:
+    """This machine's form of a file if there is one, and else the file's content. A damaged bundle is refused."""
+    own = beside(partial(bundle.check, name))
+    stored = next((path for path in _folder(bundle, name).glob("[!.]*") if file_sha256(path) == path.name), None)
+    checked = own()
+    return stored or checked.read_bytes()

@@ -1,13 +1,10 @@
 """Running a graph that export cut into steps, some of which have two parts that run side by side."""
 
 import io
-import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from functools import cache, partial
+from collections.abc import Sequence
+from functools import partial
 from itertools import groupby
-from queue import SimpleQueue
-from threading import Thread
+from pathlib import Path
 from typing import Any
 from zipfile import ZipFile, ZipInfo
 
@@ -15,10 +12,10 @@ from numpy.typing import NDArray
 
 from edgesod.bundle import INPUT, OUTPUT
 from edgesod.data.images import Floats
+from edgesod.runtime.helper import beside
 from edgesod.runtime.onnx_backend import check_shape, open_session
 
 Values = dict[str, NDArray[Any]]
-Job = tuple[Future[Values], Callable[[], Values]]
 
 
 def pack_steps(steps: Sequence[Sequence[bytes]]) -> bytes:
@@ -29,31 +26,10 @@ def pack_steps(steps: Sequence[Sequence[bytes]]) -> bytes:
     return content.getvalue()
 
 
-def unpack_steps(content: bytes) -> list[list[bytes]]:
-    with ZipFile(io.BytesIO(content)) as archive:
+def unpack_steps(content: bytes | Path) -> list[list[bytes]]:
+    with ZipFile(io.BytesIO(content) if isinstance(content, bytes) else content) as archive:
         steps = groupby(archive.namelist(), lambda name: name.partition("-")[0])
         return [list(map(archive.read, names)) for _, names in steps]
-
-
-def _do(future: Future[Values], work: Callable[[], Values]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(work())
-        except Exception as error:  # the caller raises it
-            future.set_exception(error)
-
-
-@cache
-def _helper(process: int) -> SimpleQueue[Job]:
-    """The jobs of one thread. An executor would hang in a forked process, and refuse once the main thread ends."""
-    jobs = SimpleQueue[Job]()
-
-    def serve() -> None:
-        while True:
-            _do(*jobs.get())
-
-    Thread(target=serve, name="edgesod-helper", daemon=True).start()
-    return jobs
 
 
 class _Part:
@@ -68,15 +44,15 @@ class _Part:
 
 
 def _side_by_side(longer: _Part, shorter: _Part, values: Values) -> Values:
-    """The caller takes the longer part, so it seldom waits. It takes the other too if the helper has been busy."""
-    _helper(os.getpid()).put((pending := Future[Values](), partial(shorter, values)))
-    return longer(values) | (shorter(values) if pending.cancel() else pending.result())
+    """The caller takes the longer part, so it seldom waits."""
+    other = beside(partial(shorter, values))
+    return longer(values) | other()
 
 
 class SteppedBackend:
     """`content` is from `pack_steps`. Two parts share the `threads`, of which there are at least two."""
 
-    def __init__(self, content: bytes, threads: int) -> None:
+    def __init__(self, content: bytes | Path, threads: int) -> None:
         shares = {1: [threads], 2: [threads - threads // 2, threads // 2]}
         self._steps = [list(map(_Part, step, shares[len(step)])) for step in unpack_steps(content)]
         self.input_shape = self._steps[0][0].inputs[INPUT]
