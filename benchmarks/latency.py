@@ -23,7 +23,7 @@ import torch
 
 import edgesod
 from common import attempt, drift_of, print_table, shared_options, spread, workplace
-from edgesod.bundle import MANIFEST, open_bundle
+from edgesod.bundle import CPU_GRAPH, MANIFEST, open_bundle
 from edgesod.cli.plumbing import InputSize
 from edgesod.compiler.capture import capture
 from edgesod.compiler.simplify import simplify
@@ -92,6 +92,8 @@ def compare(model: str, dataset: Dataset, work: Path, peak: float, **options: An
     makers = stock_routes(Stock(subject.module, inputs, threads, folder))
     backends = attempt({name: make for name, make in makers.items() if name not in options["skip"]})
     routes = {name: Predictor(one, reference.preprocessing) for name, one in backends.items()}
+    portable = OnnxBackend(open_bundle(bundle).read(CPU_GRAPH), threads)
+    routes[f"{OURS}, without machine code"] = Predictor(portable, reference.preprocessing)
     routes[OURS] = edgesod.load(bundle, threads)
 
     samples = spread(dataset.test, options["images"])

@@ -13,7 +13,7 @@ _HOMES = {
     "InputError": "errors",
     "OverBudgetError": "evaluate.drift",
     "bench": "benchmark",
-    "build": "board.build",
+    "build": "building",
     "create_model": "models.factory",
     "doctor": "board.doctor",
     "dry_run": "pipeline",
@@ -30,8 +30,8 @@ __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
     from edgesod.benchmark import bench as bench
-    from edgesod.board.build import build as build
     from edgesod.board.doctor import doctor as doctor
+    from edgesod.building import build as build
     from edgesod.comparison import write_report as write_report
     from edgesod.errors import DeviceError as DeviceError
     from edgesod.errors import InputError as InputError

@@ -12,6 +12,7 @@ from edgesod.files import PathLike, format_header, write_json
 from edgesod.runtime import jetson
 from edgesod.runtime.engines import Host
 from edgesod.runtime.machine import describe_device
+from edgesod.runtime.native_backend import NativeBackend
 from edgesod.runtime.predictor import input_batch, load
 
 
@@ -41,7 +42,8 @@ def bench(
         host = Host.here()
         device = {"name": jetson.board() or host.gpu, "gpu": host.gpu, "backend": f"TensorRT {host.tensorrt}"}
     else:
-        device = describe_device(threads)
+        route = "machine code" if isinstance(predictor.backend, NativeBackend) else "ONNX Runtime"
+        device = describe_device(threads) | {"route": route}
     peer = None
     if baseline is not None:
         require_known("baseline", baseline, ["torch-tensorrt"])

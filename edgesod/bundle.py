@@ -18,7 +18,7 @@ from edgesod.files import PathLike, check_format, file_sha256, format_header, sh
 FORMAT_VERSION = 1
 MANIFEST, REPORT, RECORD, DEVICES = "manifest.json", "report.html", "calibration.safetensors", "devices"
 CPU_GRAPH, PLUGIN_GRAPH, NATIVE_GRAPH = "cpu.onnx", "tensorrt.onnx", "tensorrt-native.onnx"
-CPU_STEPS, REFERENCE, CURVES = "cpu-steps.zip", "reference.npz", "curves.json"
+PLAIN_GRAPH, REFERENCE, CURVES = "cpu-plain.onnx", "reference.npz", "curves.json"
 #: The names of every graph's input and output.
 INPUT, OUTPUT = "image", "probability"
 

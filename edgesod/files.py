@@ -80,6 +80,10 @@ def file_sha256(path: Path) -> str:
     return digest.hexdigest()
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "edgesod"
+
+
 def packaged(name: str) -> Path:
     """Something that a checkout has beside the package, and a wheel inside it."""
     package = Path(__file__).parent

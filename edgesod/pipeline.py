@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from edgesod import __version__
-from edgesod.board.build import build, can_build
+from edgesod.board.build import build_engine, can_build
 from edgesod.bundle import CURVES, RECORD, REFERENCE, REPORT, Bundle, check_replaceable, write_bundle
 from edgesod.data.generated import Scene
 from edgesod.data.sources import Reading
@@ -23,15 +23,15 @@ from edgesod.models.factory import InputSize
 from edgesod.models.registry import custom_options
 from edgesod.progress import log
 from edgesod.report.pages import render_export
-from edgesod.runtime.predictor import Predictor, input_batch
+from edgesod.runtime.predictor import Predictor
 from edgesod.runtime.prepared import prepare
 from edgesod.steps.compile import as_json, compile_float
 from edgesod.steps.dry_run import special_operators
 from edgesod.steps.evidence import gather_evidence
 from edgesod.steps.judge import judge
+from edgesod.steps.machine_code import float_twin
 from edgesod.steps.options import Options
 from edgesod.steps.precision import lower_targets, make_record
-from edgesod.steps.side_by_side import steps_file
 from edgesod.steps.subject import Subject
 
 
@@ -87,7 +87,9 @@ def export(
         record = make_record(compiled.graph, reference, digest, evidence)
     lowered = lower_targets(compiled, reference, record, evidence, settings)
     sizes = {"fp32": len(serialise(compiled.fp32.judged))}
-    findings, curves = judge(reference, compiled.fp32.backend(), lowered, record, evidence, settings)
+    findings, curves = judge(
+        reference, float_twin(compiled, lowered, preprocessing, precision), lowered, record, evidence, settings
+    )
 
     files = {name: serialise(one) for result in lowered for name, one in result.graphs.items()}
     manifest = {
@@ -114,16 +116,14 @@ def export(
         raise OverBudgetError(f"No bundle was written. The report is {path}.", manifest)
     files |= {REPORT: report} | ({CURVES: json.dumps(curves).encode()} if curves else {})
     files |= {RECORD: record.to_bytes()} if record else {}
-    if cpu := next((one for one in lowered if one.target == "cpu"), None):
-        files |= steps_file(cpu, [input_batch([rgb], preprocessing, batch) for rgb in probes])
     if jetson := next((one for one in lowered if one.target == "jetson"), None):
         files[REFERENCE] = Reference.make(reference, Predictor(jetson.backend(), preprocessing)).to_bytes()
     bundle = write_bundle(folder, manifest, files)
-    if cpu:
-        prepare(bundle)
+    if cpu := next((one for one in lowered if one.target == "cpu"), None):
+        prepare(bundle, cpu.code)
     if jetson and can_build():
         log.info(f"Wrote {bundle.path}, with the verdict {bundle.verdict.upper()}. This machine can build its engine.")
-        log.info("Kept the {ops} engine: {engine}".format(**build(bundle)))
+        log.info("Kept the {ops} engine: {engine}".format(**build_engine(bundle)))
     return bundle
 
 

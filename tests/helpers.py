@@ -23,8 +23,11 @@ from edgesod.compiler.simplify import simplify
 from edgesod.data.generated import Scene
 from edgesod.data.preprocess import Preprocessing
 from edgesod.graph import DOMAIN, constant, serialise, shape
+from edgesod.native.compile import compile_graph
 from edgesod.quantize.calibrate import calibrate
 from edgesod.quantize.scales import Calibration
+from edgesod.runtime.executable import this_cpu
+from edgesod.runtime.native_backend import NativeBackend
 from edgesod.steps.targets import lower
 
 TESTS = Path(__file__).parent
@@ -53,9 +56,16 @@ def eager(module, x):
         return module.eval()(torch.from_numpy(x)).numpy()
 
 
-def lowered(model, target, precision="fp32", batches=(), method="mse", in_float=()):
+def lowered(model, target, precision="fp32", batches=(), method="mse", in_float=(), plain=False):
     statistics = calibrate(model, batches) if precision != "fp32" else {}
-    return lower(model, target, precision, Calibration(statistics, method), in_float)
+    return lower(model, target, precision, Calibration(statistics, method), in_float, plain)
+
+
+needs_machine_code = pytest.mark.skipif(not this_cpu(), reason="needs Linux on x86-64 with AVX2")
+
+
+def native(graph, threads=2, cpu=None):
+    return NativeBackend(compile_graph(graph, cpu or this_cpu()), threads)
 
 
 def op_types(model):

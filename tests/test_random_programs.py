@@ -2,11 +2,13 @@
 
 import pytest
 import torch
-from helpers import assert_close, compiled, eager, lowered, noise
+from helpers import assert_close, compiled, eager, lowered, native, noise
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
+
+from edgesod.runtime.executable import this_cpu
 
 fft = torch.fft
 
@@ -115,6 +117,8 @@ def check(programs, *sides):
     model, expected = compiled(net, x), eager(net, x)
     for target in ("cpu", "jetson"):
         assert_close(lowered(model, target).backend()(x), expected, 1e-4)
+    if this_cpu():
+        assert_close(native(lowered(model, "cpu", plain=True).judged)(x), expected, 1e-4)
 
 
 @pytest.mark.parametrize("first", range(0, len(STEPS), 7))

@@ -25,7 +25,9 @@ from edgesod.models.checkpoint import find_weights
 from edgesod.models.registry import NETWORKS
 from edgesod.quantize.record import Record
 from edgesod.quantize.simulate import simulator
+from edgesod.runtime.executable import this_cpu
 from edgesod.runtime.predictor import Predictor
+from edgesod.steps import machine_code
 from edgesod.steps.compile import compile_float
 from edgesod.steps.evidence import Evidence
 from edgesod.steps.options import PRECISIONS, Options
@@ -68,15 +70,19 @@ def test_the_readmes_commands_work(bundles, monkeypatch):
 
 
 @pytest.mark.parametrize("network", [one for one in NETWORKS[1:] if one.size == "edge"], ids=str)
-def test_each_record_holds_the_drift_of_every_graph_of_its_network(network):
+def test_each_record_holds_the_drift_of_every_graph_of_its_network(network, monkeypatch):
     subject, record = (
         Subject.of(*find_weights(network.name, None, "shipped"), None, 1),
         Record.read(network.shipped_record),
     )
     assert record.mismatch(subject.checkpoint.digest, subject.reference.preprocessing) is None
     compiled = compile_float(subject.reference, [], {})
-    for precision in PRECISIONS:
-        for one in lower_targets(compiled, subject.reference, record, Evidence((), ""), Options(precision)):
+    for precision in reversed(PRECISIONS):
+        lowered = lower_targets(compiled, subject.reference, record, Evidence((), ""), Options(precision))
+        if precision == "int8":
+            assert lowered[0].code or not this_cpu(), lowered[0].facts["route"]
+            monkeypatch.setattr(machine_code, "try_machine_code", lambda *_: "once is enough")
+        for one in lowered:
             drift = record.drift.get(fingerprint(one.judged))
             assert drift, "The compiler changed: run tools/ship.py to renew the record."
             assert drift["accuracy"]["drop"] <= {"int8": 0.003}.get(precision, 0.0005)

@@ -1,4 +1,4 @@
-"""`edgesod build`: an engine from each Jetson graph, of which the faster right one is kept."""
+"""An engine from each Jetson graph, of which the faster right one is kept."""
 
 import json
 import os
@@ -9,13 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from edgesod.board import trial
-from edgesod.bundle import REFERENCE, Bundle, open_bundle
+from edgesod.bundle import REFERENCE, Bundle
 from edgesod.errors import DeviceError, InputError, require_known
-from edgesod.files import PathLike
 from edgesod.progress import log
-from edgesod.runtime.engines import BACKENDS, GRAPHS, Host, save_engine
-from edgesod.runtime.machine import describe_device
-from edgesod.runtime.prepared import prepare
+from edgesod.runtime.engines import GRAPHS, Host, save_engine
 
 
 def _run_trial(bundle: Bundle, ops: str, folder: Path) -> dict[str, Any]:
@@ -34,19 +31,7 @@ def _run_trial(bundle: Bundle, ops: str, folder: Path) -> dict[str, Any]:
     return result
 
 
-def build(bundle: PathLike, ops: str | None = None, backend: str = "tensorrt") -> dict[str, Any]:
-    """Build for this GPU, into the bundle's devices/ folder. `ops`, "plugins" or "native", tries only that graph.
-
-    Raises `DeviceError` if no engine is right. An earlier engine then stays as it was.
-    `backend="cpu"` prepares the CPU's graphs for this machine instead, so that they open sooner.
-    """
-    opened = open_bundle(bundle)
-    require_known("backend", backend, BACKENDS)
-    if backend == "cpu":
-        if ops is not None:
-            raise InputError("--ops chooses among TensorRT's graphs. Leave it out with --backend cpu.")
-        prepare(opened)
-        return {"model": str(opened), "device": describe_device()}
+def build_engine(opened: Bundle, ops: str | None = None) -> dict[str, Any]:
     if ops is not None:
         require_known("--ops", ops, GRAPHS)
     # A network without special operators has the same graph twice.

@@ -191,7 +191,7 @@ def bench(**arguments: Any) -> Any:
     "--backend",
     type=choice(("tensorrt", "cpu")),
     default="tensorrt",
-    help="cpu makes the bundle open sooner here.",
+    help="cpu compiles machine code for this CPU.",
 )
 @prints(text.build)
 def build(**arguments: Any) -> Any:

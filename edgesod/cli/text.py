@@ -57,6 +57,7 @@ def export(manifest: Result) -> str:
             lines += [f"  {len(slower)} kept in float for speed"] if (slower := result["slower_layers"]) else []
         times = [f"{key.upper()} {time['p50_ms']:.1f} ms" for key, time in result.get("latency", {}).items()]
         lines.append(f"  latency: {', '.join(times) or 'not measured'}")
+        lines += [f"  runs here on {result['route']}"] if "route" in result else []
     lines += filter(None, ["\n" + findings.explain(manifest), findings.advice(manifest)])
     if manifest["bundle"]:
         lines += [f"Bundle: {manifest['bundle']}", f"Report: {Path(manifest['bundle'], REPORT)}"]
@@ -145,7 +146,7 @@ def bench(result: Result) -> str:
 
 def build(result: Result) -> str:
     if "trials" not in result:
-        return "Prepared {model} for {device[backend]} on {device[name]}.".format(**result)
+        return "Prepared {model} for {device[name]}. It runs on {route}.".format(**result)
     lines = ["{model}, TensorRT {tensorrt} on {gpu}".format(**result)]
     for ops, trial in result["trials"].items():
         right = "{latency[p50_ms]:.2f} ms, distance {distance:.4f} within {tolerance:.4f}"

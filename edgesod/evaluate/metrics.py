@@ -124,7 +124,7 @@ def score_image(saliency: Pixels, mask: Mask) -> ImageScore:
     n, objects = counts.sum(), counts[1].sum()
     low, high = np.flatnonzero(counts.sum(0))[[0, -1]]
     values = np.clip((np.arange(256) - low) / (high - low), 0, 1) if high > low else THRESHOLDS
-    adaptive = 2 * counts.sum(0) @ values / n
+    adaptive = float(2 * counts.sum(0) @ values / n)
 
     false, true = _from_level(counts, np.searchsorted(values, np.append(THRESHOLDS, min(adaptive, 1)), "left"))
     precision, recall = true / np.maximum(false + true, 1), true / max(objects, 1)

@@ -119,7 +119,7 @@ class IntegerConvolution:
             return math.gcd(sides[3], 2 if conv.taps[1] >= 3 else 1)
         return math.gcd(sides[3], BLOCK // sides[1]) if BLOCK % sides[1] == 0 else 1
 
-    def _nodes(self, op: Builder, result: Grid) -> ir.Value:
+    def as_it_is(self, op: Builder, result: Grid) -> ir.Value:
         conv = self.conv
         constants = layer_constants(op, conv.kernel, 0, self.scales, conv.bias, self.grid)
         real = op("Conv", self.grid.restore(op, conv.source), *constants, **conv.attributes)
@@ -129,7 +129,7 @@ class IntegerConvolution:
         """The output, as integers on the grid `result`."""
         whole = self._in_quads(op)
         if (pixels := whole._pixels_at_once()) == 1:
-            return whole._nodes(op, result)
+            return whole.as_it_is(op, result)
         scales = np.tile(self.scales, pixels) if self.scales.ndim else self.scales
         wide = IntegerConvolution(whole.conv.widened(pixels), self.grid, scales)
-        return read_as(op, channels_last(op, wide._nodes(op, result)), self.conv.output_shape)
+        return read_as(op, channels_last(op, wide.as_it_is(op, result)), self.conv.output_shape)

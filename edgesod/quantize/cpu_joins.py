@@ -45,15 +45,17 @@ def _join_channels(op: Builder, parts: Sequence[ir.Value]) -> ir.Value:
 
 
 class OpenJoin:
-    def __init__(self, op: Builder, parts: Sequence[ir.Value], grids: Sequence[Grid]) -> None:
+    def __init__(self, op: Builder, parts: Sequence[ir.Value], grids: Sequence[Grid], plain: bool) -> None:
         self._widths = [shape(part)[1] for part in parts]
         self._grid = grid = max(grids, key=lambda one: float(one.scale))
         self._gains = np.repeat([float(one.scale) / float(grid.scale) for one in grids], self._widths)
         self._offsets = np.repeat([one.scale * (int(grid.zero) - int(one.zero)) for one in grids], self._widths)
         sides = max(map(shape, parts))
         alike = all(shape(part) == sides or spreads(shape(part), sides) for part in parts)
-        self._stacked = alike and is_large(sides) and sides[1] % QUAD == 0
-        if self._stacked:
+        self._stacked = alike and is_large(sides) and sides[1] % QUAD == 0 and not plain
+        if plain:
+            self._source = op.join(parts, 1)
+        elif self._stacked:
             self._source = _stack_rows(op, [spread_gate(op, part, grid, sides) for part in parts])
         else:
             self._source = _join_channels(op, parts)

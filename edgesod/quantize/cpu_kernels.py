@@ -85,14 +85,15 @@ def _enlarge(op: Builder, x: ir.Value, grid: Grid, factors: tuple[int, int]) -> 
     return _stretch(op, _stretch(op, x, grid, 3, factors[1]), grid, 2, factors[0])
 
 
+def is_plain_average(node: ir.Node) -> bool:
+    padded = any(node.attributes.get_ints("pads", [])) or node.attributes.get_int("ceil_mode")
+    return node.op_type == "AveragePool" and not padded
+
+
 def faster_form(node: ir.Node, op: Builder, x: ir.Value, grid: Grid) -> ir.Value | None:
     """The node's result on the grid of its integer input `x`, or None if its own kernel is the best there is."""
     attributes = node.attributes
-    if (
-        node.op_type == "AveragePool"
-        and not any(attributes.get_ints("pads", []))
-        and not attributes.get_int("ceil_mode")
-    ):
+    if is_plain_average(node):
         taps = np.ones(attributes["kernel_shape"].as_ints())
         return _smooth(op, x, grid, taps, strides=tuple(attributes.get_ints("strides", [1, 1])))
     if node.op_type == "DepthToSpace" and attributes.get_string("mode", "DCR") == "DCR":

@@ -13,7 +13,7 @@ from edgesod.compiler.convolutions import Convolution
 from edgesod.graph import Builder, attributes_of, constant, ints, only_consumer, operand, producer, shape, tidy, typed
 from edgesod.quantize.cpu_convolution import Grid, IntegerConvolution, as_bytes, layer_constants, least_scales
 from edgesod.quantize.cpu_joins import OpenJoin, is_open
-from edgesod.quantize.cpu_kernels import channel_mean, faster_form, is_channel_mean, spread_gate
+from edgesod.quantize.cpu_kernels import channel_mean, faster_form, is_channel_mean, is_plain_average, spread_gate
 from edgesod.quantize.cpu_regions import SELECTING, integer_nodes, results
 from edgesod.quantize.cpu_stem import is_stem, stem
 from edgesod.quantize.regions import activated
@@ -30,8 +30,8 @@ class Twin:
 
 
 class _Placement:
-    def __init__(self, graph: ir.Graph, calibration: Calibration, in_float: Collection[str]) -> None:
-        self.op, self.calibration = Builder(graph), calibration
+    def __init__(self, graph: ir.Graph, calibration: Calibration, in_float: Collection[str], plain: bool) -> None:
+        self.op, self.calibration, self.plain = Builder(graph), calibration, plain
         self.nodes = dict.fromkeys(integer_nodes(graph, in_float))
         self.twins: dict[ir.Value, Twin] = {}
         #: The measured value that each dequantized one stands for.
@@ -63,24 +63,28 @@ class _Placement:
     def convolution(self, conv: Convolution, grid: Grid) -> ir.Value:
         means = self.calibration.means(self.measured.get(conv.source, conv.source))
         if conv.source in self.joins:
-            return self.joins[conv.source].read_by(conv, means).emit(self.op, grid)
-        twin = self.twin(conv.source)
-        on_integers = replace(conv, source=twin.integers)
-        if is_stem(conv):
-            return stem(self.op, on_integers, twin.grid, means, grid)
-        return IntegerConvolution.rounded(on_integers, twin.grid, means).emit(self.op, grid)
+            layer = self.joins[conv.source].read_by(conv, means)
+        else:
+            twin = self.twin(conv.source)
+            on_integers = replace(conv, source=twin.integers)
+            if is_stem(conv) and not self.plain:
+                return stem(self.op, on_integers, twin.grid, means, grid)
+            layer = IntegerConvolution.rounded(on_integers, twin.grid, means)
+        return layer.as_it_is(self.op, grid) if self.plain else layer.emit(self.op, grid)
 
     def arithmetic(self, node: ir.Node, grid: Grid) -> ir.Value:
         """The node's own result on `grid`, before any activation."""
         if (conv := Convolution.of(node)) is not None:
             return self.convolution(conv, grid)
         twins = [self.twin(operand(node, index)) for index in range(1 if is_channel_mean(node) else len(node.inputs))]
+        if is_channel_mean(node) and self.plain:
+            return grid.quantize(self.op, self.op.again(node, twins[0].restored, *node.inputs[1:]))
         if is_channel_mean(node):
             return channel_mean(self.op, twins[0].integers, twins[0].grid, grid)
         operands = []
         for twin in twins:
             spread = twin.integers
-            if node.op_type in ("Add", "Mul"):
+            if node.op_type in ("Add", "Mul") and not self.plain:
                 spread = spread_gate(self.op, spread, twin.grid, shape(node.outputs[0]))
             operands.append(twin.restored if spread is twin.integers else twin.grid.restore(self.op, spread))
         return grid.quantize(self.op, self.op.again(node, *operands))
@@ -108,7 +112,10 @@ class _Placement:
         """Each float value that the node's integer form stands for, with that form's grid and result."""
         if node.op_type in SELECTING | {"AveragePool"}:
             first = self.twin(operand(node, 0))
-            if (faster := faster_form(node, self.op, first.integers, first.grid)) is not None:
+            if self.plain and (node.attributes.get_string("mode", "") == "linear" or is_plain_average(node)):
+                mixed = self.op.again(node, first.restored, *node.inputs[1:])
+                return [(node.outputs[0], first.grid, first.grid.quantize(self.op, mixed))]
+            if not self.plain and (faster := faster_form(node, self.op, first.integers, first.grid)) is not None:
                 return [(node.outputs[0], first.grid, faster)]
             if node.op_type in SELECTING:
                 inputs, count = [first.integers, *node.inputs[1:]], len(results(node))
@@ -123,7 +130,7 @@ class _Placement:
         if node in self.open:
             parts = [self.twin(operand(node, index)) for index in range(len(node.inputs))]
             self.joins[node.outputs[0]] = OpenJoin(
-                self.op, [one.integers for one in parts], [one.grid for one in parts]
+                self.op, [one.integers for one in parts], [one.grid for one in parts], self.plain
             )
         elif node.op_type == "MatMul":
             self.place_linear(node)
@@ -135,9 +142,14 @@ class _Placement:
                 result.replace_all_uses_with(self.twins[result].restored)
 
 
-def insert_cpu_qdq(model: ir.Model, calibration: Calibration, in_float: Collection[str] = ()) -> None:
-    """Put every layer in INT8 but those named in `in_float`."""
-    placement = _Placement(model.graph, calibration, in_float)
+def insert_cpu_qdq(
+    model: ir.Model, calibration: Calibration, in_float: Collection[str] = (), plain: bool = False
+) -> None:
+    """Put every layer in INT8 but those named in `in_float`.
+
+    A `plain` graph has the same grids, but each operator as itself and not in a form that suits ONNX Runtime's kernels.
+    """
+    placement = _Placement(model.graph, calibration, in_float, plain)
     for node in placement.nodes:
         placement.place(node)
     tidy(model)

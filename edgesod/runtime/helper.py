@@ -1,4 +1,4 @@
-"""One thread that does a piece of work while its caller does another."""
+"""Threads that do a piece of work while their caller does another."""
 
 import os
 from collections.abc import Callable
@@ -21,7 +21,7 @@ def _do(future: Future[T], work: Callable[[], T]) -> None:
 
 
 @cache
-def _helper(process: int) -> SimpleQueue[Job]:
+def _helper(process: int, number: int) -> SimpleQueue[Job]:
     """The jobs of one thread. An executor would hang in a forked process, and refuse once the main thread ends."""
     jobs = SimpleQueue[Job]()
 
@@ -33,7 +33,7 @@ def _helper(process: int) -> SimpleQueue[Job]:
     return jobs
 
 
-def beside(work: Callable[[], T]) -> Callable[[], T]:
+def beside(work: Callable[[], T], helper: int = 1) -> Callable[[], T]:
     """Start `work`, and return what waits for its result. That does the work itself if the helper has been busy."""
-    _helper(os.getpid()).put((pending := Future[T](), work))
+    _helper(os.getpid(), helper).put((pending := Future[T](), work))
     return lambda: work() if pending.cancel() else pending.result()

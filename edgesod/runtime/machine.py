@@ -7,6 +7,7 @@ from typing import Any
 
 import onnxruntime
 
+from edgesod import __version__
 from edgesod.runtime.onnx_backend import count_threads
 
 
@@ -18,5 +19,5 @@ def describe_device(threads: int | None = None) -> dict[str, Any]:
         # Virtual machines give several generations of a CPU one name.
         "chip": "/".join(fields[key] for key in ("cpu family", "model", "CPU part") if key in fields),
         "threads": count_threads(threads),
-        "backend": f"ONNX Runtime {onnxruntime.__version__}",
+        "backend": f"edgesod {__version__} with ONNX Runtime {onnxruntime.__version__}",
     }

@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from edgesod.errors import DeviceError
-from edgesod.files import packaged, sha256, write_whole
+from edgesod.files import cache_folder, packaged, sha256, write_whole
 
 KERNELS, PLUGINS = "libedgesod_kernels.so", "libedgesod_plugins.so"
 SOURCES = packaged("CMakeLists.txt").parent
@@ -39,8 +39,7 @@ def library_path(tensorrt: str, capability: str) -> Path:
     """Where the library is, once it is built from these sources for that TensorRT and GPU."""
     files = sorted(path for part in ("include", "src", "tensorrt") for path in (SOURCES / "plugins" / part).iterdir())
     digest = sha256(b"".join(path.read_bytes() for path in files))[:12]
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "edgesod" / f"tensorrt-{tensorrt}-sm{capability.replace('.', '')}-{digest}" / PLUGINS
+    return cache_folder() / f"tensorrt-{tensorrt}-sm{capability.replace('.', '')}-{digest}" / PLUGINS
 
 
 def build_library(tensorrt: str, capability: str) -> None:

@@ -7,7 +7,7 @@ from itertools import chain, groupby, islice
 
 import numpy as np
 
-from edgesod.bundle import CPU_GRAPH, CPU_STEPS, open_bundle
+from edgesod.bundle import PLAIN_GRAPH, open_bundle
 from edgesod.data.images import Floats, Pixels
 from edgesod.data.preprocess import Preprocessing, resize
 from edgesod.data.sources import Frame, Patch, Source
@@ -16,10 +16,11 @@ from edgesod.errors import InputError
 from edgesod.files import PathLike
 from edgesod.progress import log
 from edgesod.runtime.engines import choose_backend, open_engine
+from edgesod.runtime.executable import this_cpu
+from edgesod.runtime.native_backend import NativeBackend
 from edgesod.runtime.onnx_backend import Backend, OnnxBackend, count_threads
 from edgesod.runtime.overlap import chunks, overlapped
-from edgesod.runtime.prepared import find_prepared
-from edgesod.runtime.stepped import SteppedBackend
+from edgesod.runtime.prepared import find_code, find_graph
 from edgesod.runtime.tiling import Strip, blend_tiles
 
 
@@ -127,19 +128,19 @@ def load(
         log.warning(f"{opened.path} has untrained weights. It is for timing, and its maps mean nothing.")
     if choose_backend(opened, backend) == "tensorrt":
         return Predictor(open_engine(opened), opened.preprocessing, "tensorrt", workers)
-    if throughput or workers == 1:
-        return Predictor(OnnxBackend(find_prepared(opened, CPU_GRAPH), 1), opened.preprocessing, "cpu", workers)
-    wide: Backend
-    if CPU_STEPS in opened.manifest["files"]:
-        opened.check(CPU_GRAPH)  # so that a damaged one is refused on any number of threads
-        wide = SteppedBackend(find_prepared(opened, CPU_STEPS), workers)
-    else:
-        wide = OnnxBackend(find_prepared(opened, CPU_GRAPH), workers)
+    threads = 1 if throughput else workers
+    if code := find_code(opened):
+        native = NativeBackend(code, threads)
+        return Predictor(native, opened.preprocessing, "cpu", workers, native.alone if threads > 1 else None)
+    graph = find_graph(opened)
+    if isinstance(graph, bytes) and PLAIN_GRAPH in opened.manifest["files"] and this_cpu():
+        log.info(f"Running on ONNX Runtime. `edgesod build {opened.path} --backend cpu` makes quicker machine code.")
+    wide = OnnxBackend(graph, threads)
 
     def narrow() -> Backend:
         try:
-            return OnnxBackend(find_prepared(opened, CPU_GRAPH), 1)
+            return OnnxBackend(find_graph(opened), 1)
         except (InputError, OSError):  # the bundle has since been moved or replaced, and what is open still serves
             return wide
 
-    return Predictor(wide, opened.preprocessing, "cpu", workers, narrow)
+    return Predictor(wide, opened.preprocessing, "cpu", workers, narrow if threads > 1 else None)

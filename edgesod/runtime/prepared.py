@@ -1,46 +1,101 @@
-"""A bundle's CPU graphs as ONNX Runtime rewrites them, stored because the rewriting is most of a start.
+"""A bundle's CPU graph as it runs on one machine: as machine code, or else as ONNX Runtime rewrites it.
 
-What it writes suits only its own build and kind of CPU. Anywhere else, the bundle's own graphs are opened.
+Either suits only its own kind of CPU. Machine code can do anything, so it is signed with a key in the user's cache,
+and a bundle from someone else never runs code of theirs.
 """
 
+import hmac
+import os
+import secrets
+import tempfile
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 
-from edgesod.bundle import CPU_GRAPH, CPU_STEPS, Bundle
-from edgesod.files import file_sha256, sha256, write_whole
+from edgesod.bundle import CPU_GRAPH, PLAIN_GRAPH, Bundle
+from edgesod.files import cache_folder, file_sha256, sha256, write_whole
+from edgesod.runtime.executable import VERSION, Bytes, Executable, aligned, this_cpu
 from edgesod.runtime.helper import beside
 from edgesod.runtime.machine import describe_device
 from edgesod.runtime.onnx_backend import optimise
-from edgesod.runtime.stepped import pack_steps, unpack_steps
+
+KEY_BYTES = 32
 
 
-def _folder(bundle: Bundle, name: str) -> Path:
+def _folder(bundle: Bundle, name: str, *tied_to: object) -> Path:
+    return bundle.device_folder("prepared") / sha256(repr((*tied_to, bundle.require(name)["sha256"])).encode())[:16]
+
+
+def _graph_folder(bundle: Bundle) -> Path:
     # A virtual machine can hide some of a chip's instructions.
     instructions = np.show_config("dicts").get("SIMD Extensions")
-    tied_to = describe_device(1), instructions, onnxruntime.get_build_info(), bundle.require(name)["sha256"]
-    return bundle.device_folder("prepared") / sha256(repr(tied_to).encode())[:16]
+    return _folder(bundle, CPU_GRAPH, describe_device(1), instructions, onnxruntime.get_build_info())
 
 
-def _store(bundle: Bundle, name: str, content: bytes) -> None:
-    """The file is named by its hash, so a damaged one is never opened."""
-    write_whole(path := _folder(bundle, name) / sha256(content), content)
-    for earlier in set(path.parent.glob("[!.]*")) - {path}:
+def _code_folder(bundle: Bundle) -> Path:
+    return _folder(bundle, PLAIN_GRAPH, VERSION, this_cpu())
+
+
+def _stored(folder: Path) -> list[Path]:
+    return list(folder.glob("[!.]*"))
+
+
+def signing_key(create: bool = False) -> bytes:
+    path = cache_folder() / "signing-key"
+    if create and not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, buffering=0) as private, suppress(FileExistsError):
+            private.write(secrets.token_bytes(KEY_BYTES))
+            os.fsync(private.fileno())
+            os.link(private.name, path)  # of two exports at once, the first one's stays
+    if len(key := path.read_bytes()) != KEY_BYTES:
+        raise OSError("delete the damaged signing-key in edgesod's cache")
+    return key
+
+
+def _signature(key: bytes, folder: Path, content: bytes | Bytes) -> str:
+    """The folder's name is part of it, so code serves only the graph and the CPU that it was made for."""
+    signer = hmac.new(key, folder.name.encode(), "sha256")
+    signer.update(memoryview(content))
+    return signer.hexdigest()
+
+
+def _store(path: Path, content: bytes) -> None:
+    """The file is named by its hash or signature, so a damaged one is never opened."""
+    write_whole(path, content)
+    for earlier in set(_stored(path.parent)) - {path}:
         earlier.unlink()
 
 
-def prepare(bundle: Bundle) -> None:
-    _store(bundle, CPU_GRAPH, optimise(bundle.read(CPU_GRAPH)))
-    if CPU_STEPS in bundle.manifest["files"]:
-        steps = unpack_steps(bundle.read(CPU_STEPS))
-        _store(bundle, CPU_STEPS, pack_steps([list(map(optimise, step)) for step in steps]))
+def prepare(bundle: Bundle, code: Executable | None) -> None:
+    """Store the code if there is any, and else ONNX Runtime's form of the graph."""
+    if code:
+        folder, content = _code_folder(bundle), code.to_bytes()
+        _store(folder / _signature(signing_key(create=True), folder, content), content)
+    else:
+        content = optimise(bundle.read(CPU_GRAPH))
+        _store(_graph_folder(bundle) / sha256(content), content)
 
 
-def find_prepared(bundle: Bundle, name: str) -> Path | bytes:
-    """This machine's form of a file if there is one, and else the file's content. A damaged bundle is refused."""
-    own = beside(partial(bundle.check, name))
-    stored = next((path for path in _folder(bundle, name).glob("[!.]*") if file_sha256(path) == path.name), None)
+def find_code(bundle: Bundle) -> Executable | None:
+    """What this user compiled for this kind of CPU, if anything. A damaged bundle is refused."""
+    if PLAIN_GRAPH not in bundle.manifest["files"]:
+        return None
+    checked, code = beside(lambda: list(map(bundle.check, (CPU_GRAPH, PLAIN_GRAPH)))), None
+    for path in _stored(folder := _code_folder(bundle)):
+        with suppress(OSError), path.open("rb") as file:
+            file.readinto(content := aligned(path.stat().st_size))
+            code = Executable.from_bytes(content) if _signature(signing_key(), folder, content) == path.name else code
+    checked()
+    return code
+
+
+def find_graph(bundle: Bundle) -> Path | bytes:
+    """This machine's form of the graph if there is one, and else its content. A damaged bundle is refused."""
+    own = beside(partial(bundle.check, CPU_GRAPH))
+    stored = next((path for path in _stored(_graph_folder(bundle)) if file_sha256(path) == path.name), None)
     checked = own()
     return stored or checked.read_bytes()

@@ -18,6 +18,8 @@ from edgesod.steps.evidence import Evidence
 from edgesod.steps.options import Options
 from edgesod.steps.targets import Lowered
 
+_OF_A_GRAPH = ("graph", "fingerprint", "measured", "recorded", "verdict", "verdict_from")
+
 
 def _latency(reference: Predictor, backends: dict[str, Backend]) -> dict[str, Any]:
     batch = input_batch([Scene(0).read()[0]], reference.preprocessing, reference.batch)
@@ -28,6 +30,22 @@ def _brief(drift: Drift) -> Drift:
     return {key: value for key, value in drift.items() if key != "curves"}
 
 
+def _decide(result: dict[str, Any], drift: Drift, record: Record | None, max_drop: float) -> Any:
+    """Add a graph's figures and verdict to its `result`. Returns the curves of the drift that has labels."""
+    recorded = record.drift.get(result["fingerprint"]) if record and not has_labels(drift) else None
+    recorded = recorded and recorded | {"simulated": drift["simulated"]}  # two targets may share one graph
+    decisive = recorded if recorded and drift["agreement"]["holds"] else drift
+    result |= {
+        "measured": _brief(drift),
+        "recorded": recorded and _brief(recorded),
+        "verdict": verdict(decisive, max_drop),
+        "verdict_from": "recorded" if decisive is recorded else "measured",
+    }
+    if record and has_labels(drift):
+        record.drift[result["fingerprint"]] = drift
+    return (recorded or drift).get("curves")
+
+
 def judge(
     reference: Predictor,
     fp32: Backend,
@@ -36,37 +54,35 @@ def judge(
     evidence: Evidence,
     options: Options,
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The manifest's verdict and figures, and each target's curves. Drift with enough labels is added to `record`."""
-    targets = {one.target: {"fingerprint": fingerprint(one.judged), **one.facts} for one in lowered}
-    backends = {one.target: one.backend() for one in lowered if one.target == "cpu"}
-    if "cpu" in targets:
-        targets["cpu"]["latency"] = _latency(reference, {"fp32": fp32, options.precision: backends["cpu"]})
+    """The manifest's verdict and figures, and each target's curves. Drift with enough labels is added to `record`.
+
+    Of a target's graphs, the one with the worst verdict stands for it, and among equals the first.
+    """
+    results = {one.name: one.facts | {"graph": one.name, "fingerprint": fingerprint(one.judged)} for one in lowered}
+    backends, curves = dict[str, Backend](), dict[str, Any]()
+    if cpu := next((one for one in lowered if one.target == "cpu"), None):
+        backends[cpu.name] = cpu.backend()
+        latency = _latency(reference, {"fp32": fp32, options.precision: backends[cpu.name]})
     del fp32  # for a paper size, each session holds a gigabyte
-    overall, curves = "untrained", {}
     if evidence.judge:
-        backends |= {one.target: one.backend() for one in lowered if one.target != "cpu"}
+        backends |= {one.name: one.backend() for one in lowered if one is not cpu}
         log.info(f"Validating on {len(evidence.judge)} images ({evidence.judge_name}).")
-        candidates = {target: Predictor(backend, reference.preprocessing) for target, backend in backends.items()}
-        for target, drift in measure_drift(reference, candidates, evidence.judge).items():
-            result = targets[target]
-            drift |= {"data": evidence.judge_name, "simulated": target != "cpu", "device": describe_device()}
+        candidates = {name: Predictor(backend, reference.preprocessing) for name, backend in backends.items()}
+        drifts = measure_drift(reference, candidates, evidence.judge)
+        for one in lowered:
+            drift, simulated = drifts[one.name], one.target != "cpu"
+            drift |= {"data": evidence.judge_name, "simulated": simulated, "device": describe_device()}
             drift["data_id"] = identify(evidence.judge)
-            recorded = record.drift.get(result["fingerprint"]) if record and not has_labels(drift) else None
-            recorded = recorded and recorded | {"simulated": target != "cpu"}  # two targets may share one graph
-            decisive = recorded if recorded and drift["agreement"]["holds"] else drift
-            if own := (recorded or drift).get("curves"):
-                curves[target] = own
-            result |= {
-                "measured": _brief(drift),
-                "recorded": recorded and _brief(recorded),
-                "verdict": verdict(decisive, options.max_drop),
-            }
-            result["verdict_from"] = "recorded" if decisive is recorded else "measured"
-            if record and has_labels(drift):
-                record.drift[result["fingerprint"]] = drift
-        overall = max((result["verdict"] for result in targets.values()), key=VERDICTS.index)
+            curves[one.name] = _decide(results[one.name], drift, record, options.max_drop)
+    targets = dict[str, dict[str, Any]]()
+    for target in options.targets:
+        own = [results[one.name] for one in lowered if one.target == target]
+        worst = max(own, key=lambda result: VERDICTS.index(result["verdict"])) if evidence.judge else own[0]
+        others = [{key: result.get(key) for key in _OF_A_GRAPH} for result in own if result is not worst]
+        targets[target] = worst | ({"latency": latency, "other_graphs": others} if target == "cpu" else {})
+    verdicts = [result["verdict"] for result in targets.values() if evidence.judge]
     return {
-        "verdict": overall,
+        "verdict": max(verdicts, key=VERDICTS.index, default="untrained"),
         "device": describe_device(),
         "targets": targets,
-    }, curves
+    }, {target: found for target, result in targets.items() if (found := curves.get(result["graph"]))}

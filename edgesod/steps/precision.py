@@ -19,6 +19,7 @@ from edgesod.runtime.overlap import chunks
 from edgesod.runtime.predictor import Predictor, input_batch
 from edgesod.steps.compile import Compiled
 from edgesod.steps.evidence import Evidence
+from edgesod.steps.machine_code import choose_route
 from edgesod.steps.options import Options
 from edgesod.steps.targets import Lowered, lower
 
@@ -39,8 +40,13 @@ def lower_targets(
 ) -> list[Lowered]:
     """Each target's graphs. With images to search on, new INT8 plans go into `record`; else its own are used."""
     model, calibration = compiled.graph, Calibration(record.tensors if record else {}, options.method, compiled.learned)
+
+    def graphs(target: str, in_float: Collection[str] = ()) -> list[Lowered]:
+        make = partial(lower, model, target, options.precision, calibration, in_float)
+        return choose_route(make(), make(plain=True), reference.preprocessing) if target == "cpu" else [make()]
+
     if record is None or options.precision != "int8":
-        return [lower(model, target, options.precision, calibration) for target in options.targets]
+        return [one for target in options.targets for one in graphs(target)]
 
     def trial(target: str, in_float: Collection[str]) -> Backend:
         return lower(model, target, "int8", calibration, in_float).backend()
@@ -53,6 +59,7 @@ def lower_targets(
             found = search(list(layers(model.graph)), partial(trial, target), probes, options.max_drop)
             record.plans[target], record.sensitivity[target] = found
         in_float = choose(record.plans[target], options.max_drop).in_float if target in record.plans else []
-        lowered.append(lower(model, target, "int8", calibration, in_float))
-        lowered[-1].facts["sensitivity"] = list(map(asdict, record.sensitivity.get(target, [])))
+        for one in graphs(target, in_float):
+            one.facts["sensitivity"] = list(map(asdict, record.sensitivity.get(target, [])))
+            lowered.append(one)
     return lowered

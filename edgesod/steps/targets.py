@@ -7,7 +7,7 @@ from typing import Any
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from edgesod.bundle import CPU_GRAPH, NATIVE_GRAPH, PLUGIN_GRAPH
+from edgesod.bundle import CPU_GRAPH, NATIVE_GRAPH, PLAIN_GRAPH, PLUGIN_GRAPH
 from edgesod.compiler.chunk_attention import chunk_attention
 from edgesod.compiler.lower_special import expand_special, mark_plugins
 from edgesod.compiler.pool_on_cpu import pool_on_cpu
@@ -21,22 +21,32 @@ from edgesod.quantize.scales import Calibration
 from edgesod.quantize.simulate import simulator
 from edgesod.quantize.stretch import stretch_channels
 from edgesod.quantize.tensorrt_qdq import insert_tensorrt_qdq
-from edgesod.runtime.onnx_backend import Backend, OnnxBackend
+from edgesod.runtime.executable import Executable
+from edgesod.runtime.native_backend import NativeBackend
+from edgesod.runtime.onnx_backend import Backend, OnnxBackend, count_threads
 
 
 @dataclass(frozen=True)
 class Lowered:
     target: str
-    #: By file name. The first is plain ONNX, and is the one that is judged.
+    #: By file name. The first is standard ONNX, and is the one that is judged.
     graphs: dict[str, ir.Model]
     #: What stays in float, for the manifest.
     facts: dict[str, Any]
+    #: The first graph, compiled for this CPU.
+    code: Executable | None = None
+
+    @property
+    def name(self) -> str:
+        return next(iter(self.graphs))
 
     @property
     def judged(self) -> ir.Model:
-        return next(iter(self.graphs.values()))
+        return self.graphs[self.name]
 
     def backend(self) -> Backend:
+        if self.code:
+            return NativeBackend(self.code, count_threads(None))
         return OnnxBackend(serialise(self.judged)) if self.target == "cpu" else simulator(self.judged)
 
 
@@ -54,9 +64,17 @@ def _int8_facts(model: ir.Model, in_float: Collection[str], slower: Collection[s
 
 
 def lower(
-    source: ir.Model, target: str, precision: str, calibration: Calibration, in_float: Collection[str] = ()
+    source: ir.Model,
+    target: str,
+    precision: str,
+    calibration: Calibration,
+    in_float: Collection[str] = (),
+    plain: bool = False,
 ) -> Lowered:
-    """`in_float` names the layers that an INT8 graph leaves in float. FP32 reads nothing from `calibration`."""
+    """`in_float` names the layers that an INT8 graph leaves in float. FP32 reads nothing from `calibration`.
+
+    The CPU's graph is in the forms that suit ONNX Runtime, or `plain`, for compiling to machine code.
+    """
     model, facts = source.clone(), {}
     if target == "cpu":
         pool_on_cpu(model)
@@ -64,13 +82,13 @@ def lower(
         if precision == "int8":
             facts = _int8_facts(source, in_float, slower := slower_layers(model.graph))
             in_float = {*in_float, *slower}
-            insert_cpu_qdq(model, stretch_channels(model, calibration, in_float), in_float)
+            insert_cpu_qdq(model, stretch_channels(model, calibration, in_float), in_float, plain)
         elif precision == "fp16":
             store_weights_in_fp16(model)
-        tune_for_cpu(model)
+        tune_for_cpu(model, plain)
         expand_special(model, target)
         common.DeduplicateInitializersPass()(model)  # the runtime's time to load grows with their number
-        return Lowered(target, {CPU_GRAPH: model}, facts)
+        return Lowered(target, {PLAIN_GRAPH if plain else CPU_GRAPH: model}, facts)
     if precision != "fp32":
         facts["fp32_nodes"] = wide = fp32_nodes(model.graph, calibration)
         if precision == "int8":

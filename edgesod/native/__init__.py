@@ -1,0 +1,1 @@
+"""Compiling a graph to machine code for this CPU. docs/architecture.md has the outline."""

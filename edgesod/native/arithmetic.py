@@ -1,0 +1,115 @@
+"""Functions of each element, built from what a vector unit has. The tests bound each one's error."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from edgesod.native.expressions import BYTE, FLOAT, WORD, Apply, Expr, Literal, Load, apply, is_op
+
+#: A scale and a zero point.
+Grid = tuple[float, int]
+
+#: Highest power first: least-squares fits at Chebyshev nodes, and formula 7.1.28 of Abramowitz and Stegun.
+_NODES = np.cos(np.linspace(0, np.pi, 200))
+_EXP = np.polyfit(0.35 * _NODES, np.exp(0.35 * _NODES), 6).tolist()
+_SINE = np.polyfit((1.6 * _NODES) ** 2, np.sin(1.6 * _NODES) / (1.6 * _NODES), 4).tolist()
+_ARC = np.polyfit(_NODES**2, np.arctan(_NODES) / _NODES, 8).tolist()
+_ERF = (0.0000430638, 0.0002765672, 0.0001520143, 0.0092705272, 0.0422820123, 0.0705230784, 1.0)
+
+
+def _series(x: Expr, coefficients: Sequence[float]) -> Expr:
+    total = x * coefficients[0] + coefficients[1]
+    for coefficient in coefficients[2:]:
+        total = total * x + coefficient
+    return total
+
+
+def clamp(x: Expr, low: Expr | float, high: Expr | float) -> Expr:
+    return apply("min", apply("max", x, low), high)
+
+
+def exp(x: Expr) -> Expr:
+    """2ⁿ · exp(r), with x = n ln 2 + r. Added to 1.5 · 2²³, n is rounded and lands in the float's lowest bits.
+
+    Results under about 1e-38 are zero, and those over about 2e38 are infinite.
+    """
+    x, magic = clamp(x, -88.0, 89.0), 1.5 * 2**23 + 127
+    shifted = x * (1 / math.log(2)) + magic
+    n, coarse = shifted - magic, 355 / 512
+    rest = n * (coarse - math.log(2)) + (n * -coarse + x)
+    power = apply("bits", apply("shift", apply("bits", shifted, dtype=WORD), 23), dtype=FLOAT)
+    return _series(rest, [*_EXP[:-1], 1.0]) * power
+
+
+def sigmoid(x: Expr) -> Expr:
+    return apply("div", 1.0, exp(x * -1.0) + 1.0)
+
+
+def sine(x: Expr, half_turns: float = 0.0) -> Expr:
+    """Of x + `half_turns` · π: ±sin(r), where r is what is left beyond the nearest multiple of π."""
+    count, coarse = apply("roundeven", x * (1 / math.pi) + half_turns), float(np.float32(math.pi))
+    taken = count - half_turns
+    rest = clamp(taken * (coarse - math.pi) + (taken * -coarse + x), -2.0, 2.0)
+    odd = apply("fabs", apply("roundeven", count * 0.5) * -2.0 + count)
+    return _series(rest * rest, _SINE) * rest * (odd * -2.0 + 1.0)
+
+
+def arctangent(x: Expr) -> Expr:
+    """Beyond 1, it is a quarter turn less that of the reciprocal."""
+    size = apply("fabs", x)
+    small = apply("min", size, apply("div", 1.0, size))
+    angle = _series(small * small, _ARC) * small
+    return apply("copysign", apply("where", apply("less", 1.0, size), apply("sub", math.pi / 2, angle), angle), x)
+
+
+def erf(x: Expr) -> Expr:
+    """1 − p(|x|)⁻¹⁶, with the sign of x."""
+    power = _series(apply("fabs", x), _ERF)
+    for _ in range(4):
+        power = power * power
+    return apply("copysign", apply("sub", 1.0, apply("div", 1.0, power)), x)
+
+
+def _scaled(x: Expr, factor: float) -> Expr | None:
+    """`x` times `factor`, if that takes no further step."""
+    if isinstance(x, Literal):
+        return replace(x, value=x.value * factor)
+    if isinstance(x, Load) and x.buffer.data is not None:
+        return replace(x, buffer=replace(x.buffer, data=x.buffer.data * np.float32(factor)))
+    if isinstance(x, Apply) and is_op(x, "mul") and (second := _scaled(x.args[1], factor)) is not None:
+        return x.args[0] * second
+    return None
+
+
+def as_float(x: Expr) -> Expr:
+    if isinstance(x, Apply) and x.op == "saturate":  # never stored, so it need not become a byte
+        return apply("roundeven", clamp(x.args[0], 0.0, 255.0))
+    return x if x.dtype == FLOAT else apply("convert", x, dtype=FLOAT)
+
+
+def dequantize(x: Expr, scale: float, zero: int) -> Expr:
+    """One step that keeps its grid, so that a layer can read the integers behind it."""
+    return Apply(FLOAT, x.shape, "dequantize", (x, Literal(FLOAT, x.shape, scale), Literal(FLOAT, x.shape, zero)))
+
+
+def integers(x: Expr) -> tuple[Expr, float, int] | None:
+    """What `dequantize` made `x` from."""
+    match x:
+        case Apply(op="dequantize", args=(source, Literal(value=scale), Literal(value=zero))):
+            return source, scale, int(zero)
+    return None
+
+
+def restored(source: Expr, scale: float, zero: int) -> Expr:
+    """What `dequantize` computes."""
+    return (as_float(source) - zero if zero else as_float(source)) * scale
+
+
+def quantize(x: Expr, scale: float, zero: int) -> Expr:
+    if (behind := integers(x)) and behind[1:] == (scale, zero):
+        return behind[0]
+    x = restored(*behind) if behind else x
+    steps = _scaled(x, 1 / scale) or x * (1 / scale)
+    return apply("saturate", steps + zero if zero else steps, dtype=BYTE)

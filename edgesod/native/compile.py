@@ -1,0 +1,101 @@
+"""From an ONNX graph to machine code, through LLVM."""
+
+from collections.abc import Sequence
+
+import llvmlite.binding as llvm
+import numpy as np
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from edgesod.graph import shape
+from edgesod.native.driver import Step, write_driver
+from edgesod.native.expressions import FLOAT, Expr, Load, UnsupportedError, walk
+from edgesod.native.kernel import Kernel, write_kernel
+from edgesod.native.memory import lay_out
+from edgesod.native.program import Program, allocate
+from edgesod.native.rules import RULES
+from edgesod.native.values import Call, is_constant, margin_for, sides
+from edgesod.runtime.executable import Cpu, Executable, aligned
+
+#: A longer expression is stored, since it would outgrow the registers and then the stack.
+MAX_PARTS = 150
+_KINDS = (ir.DataType.FLOAT, ir.DataType.UINT8, ir.DataType.BOOL)
+
+
+def _lower(node: ir.Node, program: Program, values: dict[ir.Value, Expr]) -> None:
+    if node.domain or node.op_type not in RULES:
+        raise UnsupportedError(f"the operator {node.op_type}")
+    results = RULES[node.op_type](Call(node, program, values))
+    results = results if isinstance(results, list) else [results]
+    if node.outputs[0].dtype not in _KINDS or any(value.uses() for value in node.outputs[len(results) :]):
+        raise UnsupportedError(f"a {node.op_type} that gives indices or statistics")
+    for value, x in zip(node.outputs, results, strict=False):
+        x = program.reshape(x, sides(value))
+        shared = len(value.consumers()) + value.is_graph_output() > 1
+        values[value] = program.settle(x, margin_for(value)) if shared or len(list(walk(x))) > MAX_PARTS else x
+
+
+def plan(model: ir.Model, cpu: Cpu) -> tuple[Program, Load, Load]:
+    """The kernels of a graph with one input and one output, and the memory of those two."""
+    common.ShapeInferencePass()(model := model.clone())
+    (image,), (maps,), program = model.graph.inputs, model.graph.outputs, Program(cpu)
+    source, target = (allocate(sides(value), FLOAT) for value in (image, maps))
+    values: dict[ir.Value, Expr] = {image: source}
+    for node in model.graph:
+        if not is_constant(node.outputs[0]):
+            _lower(node, program, values)
+    if maps not in values:
+        raise UnsupportedError("a result that does not depend on the image")
+    program.write([(target, values[maps])])
+    return program, source, target
+
+
+def _function(name: str, kernel: Kernel) -> str:
+    start, _, body = kernel.body.partition("\n")
+    pointers = (
+        f"%at{index} = getelementptr ptr, ptr %operands, i64 {index}\n%p{index} = load ptr, ptr %at{index}"
+        for index in range(len(kernel.operands))
+    )
+    head = f"define internal void {name}(ptr %operands, i64 %first, i64 %end) #0 {{"
+    return "\n".join([head, start, *pointers, body, "ret void", "}"])
+
+
+def write_module(kernels: Sequence[Kernel], cpu: Cpu) -> str:
+    """Kernels that differ only in their operands share one function."""
+    names, functions, steps, operands = dict[str, str](), list[str](), list[Step](), 0
+    for kernel in kernels:
+        if kernel.body not in names:
+            names[kernel.body] = f"@kernel{len(names)}"
+            functions.append(_function(names[kernel.body], kernel))
+        steps.append(Step(names[kernel.body], operands, kernel.tasks, kernel.cycles))
+        operands += len(kernel.operands)
+    driver, declarations = write_driver(steps, cpu)
+    declarations = declarations.union(*(kernel.declarations for kernel in kernels))
+    # On Intel's chips, LLVM would otherwise keep to half of each register.
+    attributes = f'attributes #0 = {{ nounwind "prefer-vector-width"="{32 * cpu.lanes}" }}'
+    return "\n".join([*sorted(declarations), *functions, driver, attributes, "!0 = !{}"])
+
+
+def target_machine(cpu: Cpu) -> llvm.TargetMachine:
+    target = llvm.Target.from_default_triple()
+    return target.create_target_machine(cpu.name, cpu.features, opt=2, reloc="pic", codemodel="small")
+
+
+def compile_graph(model: ir.Model, cpu: Cpu) -> Executable:
+    """Raises `UnsupportedError` for a graph that needs a kernel which cannot be written."""
+    program, source, target = plan(model, cpu)
+    kernels = list(map(write_kernel, program.kernels))
+    memory = lay_out([[buffer for buffer, _ in kernel.operands] for kernel in kernels], source.buffer, target.buffer)
+    places = [(*memory.places[buffer], start) for kernel in kernels for buffer, start in kernel.operands]
+    (module := llvm.parse_assembly(write_module(kernels, cpu))).verify()
+    (constants := aligned(len(memory.constants)))[:] = np.frombuffer(memory.constants, np.uint8)
+    return Executable(
+        constants=constants,
+        code=target_machine(cpu).emit_object(module),
+        operands=[(region, offset + start) for region, offset, start in places],
+        fills=memory.fills,
+        scratch=memory.scratch,
+        steps=len(kernels),
+        input_shape=source.shape,
+        output_shape=shape(model.graph.outputs[0]),
+    )

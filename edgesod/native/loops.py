@@ -1,0 +1,191 @@
+"""From tensors' axes to a kernel's loops: which one runs along the vectors, and how much stays in registers."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from edgesod.native.expressions import BYTE, FLOAT, ITEM, Apply, Expr, Load, Reduce, Table, walk
+from edgesod.runtime.executable import Cpu
+
+#: Where to write, and what. The stores of one kernel have one shape, and their reductions one length.
+Store = tuple[Load, Expr]
+#: A kernel goes through this many bytes of weights for all its pixels before it turns to the next.
+PANEL = 1 << 18
+#: A filter with up to this many taps in a row has them all written out.
+MAX_TAPS = 7
+#: In bytes. A tile's rows that lie further apart are streams of their own, which the cache serves more slowly.
+FAR = 1024
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    #: For each leaf and step, in bytes from the first step.
+    offsets: Table
+    folded: bool
+
+    @property
+    def size(self) -> int:
+        return int(self.offsets.shape[1])
+
+    @cached_property
+    def strides(self) -> list[int | None]:
+        """For each leaf, None if its steps are uneven."""
+        steps = np.diff(self.offsets)
+        even = (steps == steps[:, :1]).all(1).tolist()
+        return [step if same else None for step, same in zip(steps[:, 0].tolist(), even, strict=True)]
+
+    def split(self, inner: int) -> "list[Loop] | None":
+        if self.size % inner or not 1 < inner < self.size:
+            return None
+        grid = self.offsets.reshape(len(self.offsets), -1, inner)
+        exact = np.array_equal(grid, grid[:, :, :1] + grid[:, :1])
+        return [Loop(grid[:, :, 0], self.folded), Loop(grid[:, 0], self.folded)] if exact else None
+
+    def evened(self) -> "list[Loop]":
+        """As nested loops, where that gives a leaf even steps."""
+        for row, stride in zip(self.offsets, self.strides, strict=True):
+            if stride is None and (parts := self.split(int((np.diff(row) != row[1]).argmax()) + 1)):
+                return [loop for part in parts for loop in part.evened()]
+        return [self]
+
+
+@dataclass(frozen=True)
+class Tile:
+    """What a kernel computes at once: `width` steps of one loop as a vector, for `height` steps of another."""
+
+    along: Loop | None
+    width: int
+    across: Loop | None = None
+    height: int = 1
+
+    def extent(self, loop: Loop) -> int:
+        return self.width if loop is self.along else self.height if loop is self.across else 1
+
+    def blocks(self, loop: Loop) -> int:
+        """The last overlaps the one before it if it must."""
+        return -(-loop.size // self.extent(loop))
+
+
+class Nest:
+    """The loops of one kernel, outermost first. Its targets are its first leaves."""
+
+    def __init__(self, stores: Sequence[Store], cpu: Cpu) -> None:
+        self.stores, self.cpu, rank = stores, cpu, len(stores[0][0].shape)
+        parts = list(walk(*(value for _, value in stores)))
+        self.leaves = [target for target, _ in stores] + [part for part in parts if isinstance(part, Load)]
+        self.reductions = [part for part in parts if isinstance(part, Reduce)]
+        self._inner = [len(leaf.shape) > rank for leaf in self.leaves]
+        self._fixed = [leaf.buffer.data is not None for leaf in self.leaves]
+        self._products = any(one.op in ("bytes", "shorts") for one in self.reductions)
+        steps = [len(part.shape) > rank for part in parts if isinstance(part, Apply)]
+        self._inner_steps, self._outer_steps = max(sum(steps), len(self.reductions)), steps.count(False)
+
+        self.starts, loops = [0] * len(self.leaves), list[Loop]()
+        for axis, side in enumerate(max(self.leaves, key=lambda leaf: len(leaf.shape)).shape):
+            offsets = np.zeros((len(self.leaves), side), np.int64)
+            for row, leaf in enumerate(self.leaves):
+                if axis < len(leaf.tables):
+                    offsets[row] = leaf.tables[axis] - leaf.tables[axis][0]
+                    self.starts[row] += int(leaf.tables[axis][0])
+            loops += Loop(offsets, axis >= rank).evened() if side > 1 else []
+        read = next((row for row, inner in enumerate(self._inner) if inner and not self._fixed[row]), 0)
+        loops.sort(key=lambda loop: (loop.folded, -abs(loop.offsets[read if loop.folded else 0, 1])))
+        self.loops = self._merged(loops)
+        self.cycles, self.tile = min(((self._cost(tile), tile) for tile in self._tiles()), key=lambda pair: pair[0])
+
+    def _merged(self, loops: list[Loop]) -> list[Loop]:
+        """Neighbours become one loop where every leaf runs on from one to the next. Constants are laid out to suit."""
+        merged = loops[:1]
+        for inner in loops[1:]:
+            outer = merged.pop()
+            continues = outer.folded == inner.folded and all(
+                (first == 0) == (second == 0) if fixed else second is not None and first == second * inner.size
+                for first, second, fixed in zip(outer.strides, inner.strides, self._fixed, strict=True)
+            )
+            if continues:
+                both = outer.offsets[:, :, None] + inner.offsets[:, None]
+                merged.append(Loop(both.reshape(len(both), -1), inner.folded))
+            else:
+                merged += [outer, inner]
+        return merged
+
+    @property
+    def folded(self) -> list[Loop]:
+        return [loop for loop in self.loops if loop.folded]
+
+    def is_dense(self, row: int, loop: Loop) -> bool:
+        """Whether a leaf's elements along the loop are neighbours in memory."""
+        return self._fixed[row] or loop.strides[row] == ITEM[self.leaves[row].dtype].itemsize
+
+    def taps(self, tile: Tile) -> Loop | None:
+        """The innermost folded loop, if it slides along the tile so that neighbours share what they load."""
+        if self._products or not self.folded or tile.across is None or (last := self.folded[-1]) is tile.along:
+            return None
+        pairs = zip(last.strides, tile.across.strides, self._fixed, strict=True)
+        slides = any(first and second and not fixed and second in (first, 2 * first) for first, second, fixed in pairs)
+        return last if slides and last.size <= MAX_TAPS else None
+
+    def _tiles(self) -> Iterator[Tile]:
+        yield Tile(None, 1)
+        lanes, free = self.cpu.lanes, [loop for loop in reversed(self.loops) if not loop.folded]
+        widest = lanes * (4 if self.reductions or not self._outer_steps else 2)
+        for along in (*free, *self.folded):
+            fits = [2**power for power in range(7, 0, -1) if 2**power <= min(along.size, widest)]
+            for width in [one for one in fits if not along.folded or along.size % one == 0][:3]:
+                yield Tile(along, width)
+                for across in (loop for loop in free if self.reductions and loop is not along):
+                    vectors, taps = -(-width // lanes), self.taps(Tile(along, width, across))
+                    scratch = 3 if self._products and not self.cpu.vnni else 1
+                    most = min((self.cpu.registers - scratch) // vectors - (taps.size if taps else 1), 12)
+                    if most > 1:
+                        yield Tile(along, width, across, -(-across.size // -(-across.size // most)))
+
+    def _cost(self, tile: Tile) -> float:
+        """Roughly in cycles, for a core that does two loads and two multiplications in each."""
+        along, across, taps = tile.along, tile.across, self.taps(tile)
+        vectors, sideways = -(-tile.width // self.cpu.lanes), along is not None and along.folded
+        loads = [0.0, 0.0]
+        for row, inner in enumerate(self._inner):
+            count = 1.0
+            if along and along.strides[row] != 0:
+                count = vectors if self.is_dense(row, along) else 2.5 * tile.width
+                count *= 3.5 if inner and self._fixed[row] and self._products else 1  # they come from the second cache
+            if across and across.strides[row] != 0:
+                count *= 1 + (tile.height - 1) / taps.size if taps and taps.strides[row] else tile.height
+                far = abs(across.offsets[row, 1]) > FAR and not self._fixed[row]
+                count *= (2 if along and along.strides[row] != 0 else 1.1) if far else 1
+            loads[inner] += count * (1 + (inner and self.leaves[row].dtype == BYTE))
+        outer = (loads[0] + self._outer_steps * tile.height * (1 if sideways else vectors)) / 2 + 2
+        outer += (4 + vectors) * tile.height * sideways
+        inner_cycles = 0.0
+        if self.reductions:
+            first = self.reductions[0]
+            each = 0.5 if self.cpu.vnni else {"bytes": 1, "shorts": 0.65}.get(first.op, 0.5)
+            work = self._inner_steps * vectors * tile.height * each
+            latency = len(self.reductions) * (4 if first.dtype == FLOAT or self.cpu.vnni else 1)
+            step = max(work, loads[1] / 2, latency) + loads[1] / 16 + 0.25
+            step *= 1.05 if across and abs(across.offsets[0, 1]) > FAR else 1
+            inner_cycles = step * math.prod(map(tile.blocks, self.folded))
+        return math.prod(tile.blocks(loop) for loop in self.loops if not loop.folded) * (inner_cycles + outer)
+
+    def in_panels(self) -> None:
+        """Put a part of the vectors' loop outermost, if what all pixels share would not stay in the cache."""
+        along, tile = self.tile.along, self.tile
+        if along is None or along.folded or tile.across is None:
+            return
+        shared = [row for row, inner in enumerate(self._inner) if inner and tile.across.strides[row] == 0]
+        column = 4 * sum(along.strides[row] != 0 for row in shared) * math.prod(loop.size for loop in self.folded)
+        # Each panel reads all inputs again. And threads share cache lines if its results are shorter than one, which
+        # only long sums can afford.
+        inputs = sum(leaf.buffer.size for row, leaf in enumerate(self.leaves) if self._inner[row] and row not in shared)
+        narrow = 16 * column > PANEL / 2 and inputs < 16 * PANEL
+        least = max(tile.width, 16 if narrow else 64 // ITEM[self.leaves[0].dtype].itemsize)
+        widths = [width for width in range(least, along.size, least) if along.size % width == 0]
+        if widths and column * along.size > PANEL:
+            parts = along.split(max((width for width in widths if column * width <= PANEL), default=widths[0]))
+            if parts:
+                self.loops = [parts[0], *(parts[1] if loop is along else loop for loop in self.loops)]
+                self.tile = Tile(parts[1], tile.width, tile.across, tile.height)

@@ -1,0 +1,138 @@
+"""Operators that sum or compare many elements."""
+
+import numpy as np
+
+from edgesod.graph import operand, shape
+from edgesod.native import moves, products, reductions
+from edgesod.native.expressions import Expr, UnsupportedError, apply, known
+from edgesod.native.products import Rounded
+from edgesod.native.values import Call, Rule, stored_array
+from edgesod.native.windows import Windows, per_output
+
+
+def _planar(call: Call, x: Expr) -> Expr:
+    """A sequence as a map of one row."""
+    return call.program.reshape(x, (*x.shape[:2], 1, x.shape[2])) if len(x.shape) == 3 else x
+
+
+def _windows(call: Call, taps: tuple[int, ...] | None = None) -> Windows:
+    if (rank := len(call.shape) - 2) > 2 or call.get("auto_pad", "NOTSET") != "NOTSET":
+        raise UnsupportedError(f"a {call.node.op_type} over volumes, or one that pads itself")
+    lists = call.shape[2:], taps or call.get("kernel_shape"), call.get("strides", ()), call.get("dilations", ())
+    sides, *steps = ((1, 1, *one)[-2:] for one in lists)
+    pads = call.get("pads", [0] * 2 * rank)
+    pads = pads if rank == 2 else (0, pads[0], 0, pads[1])
+    return Windows((*call.shape[:2], *sides), steps[0], steps[1], steps[2], pads, call.get("group", 1))
+
+
+def _rounded(call: Call, outputs: int) -> Rounded | None:
+    """The weights as they are stored, if that is as symmetric integers."""
+    maker = operand(call.node, 1).producer()
+    if maker is None or maker.op_type != "DequantizeLinear" or (kernel := stored_array(maker.inputs[0])) is None:
+        return None
+    own = Call(maker, call.program, call.values)
+    if kernel.dtype != np.int8 or (own.has(2) and own.array(2).any()):
+        raise UnsupportedError("weights that are not symmetric bytes")
+    return Rounded(kernel, np.resize(own.array(1), outputs), call.array(2) if call.has(2) else np.zeros(outputs))
+
+
+def _convolve(call: Call) -> Expr:
+    windows = _windows(call, shape(call.node.inputs[1])[2:])
+    if layer := _rounded(call, call.shape[1]):
+        return products.convolve_integers(call.program, call[0], layer, windows, call.next_grid, call.margin)
+    result = products.convolve(call.program, _planar(call, call[0]), _planar(call, call[1]), windows)
+    return result + per_output(call.program.settle(call[2]), result) if call.has(2) else result
+
+
+def _convolve_transposed(call: Call) -> Expr:
+    """Each place within a stride has taps of its own. An ordinary layer gives them all, and they are spread out."""
+    windows, kernel = _windows(call, shape(call.node.inputs[1])[2:]), call.array(1)
+    if kernel.ndim != 4 or windows.group > 1 or max(windows.dilations) > 1 or call.get("output_shape"):
+        raise UnsupportedError("a ConvTranspose with groups, dilation or another rank")
+    (batch, inputs, *sides), outputs, (down, along) = call[0].shape, call.shape[1], windows.strides
+    reach = np.add(windows.taps, call.get("output_padding", [0, 0]))
+    rows, columns = (-(-reach // windows.strides)).tolist()
+    kernel = np.pad(
+        kernel, [(0, 0), (0, 0), (0, rows * down - kernel.shape[2]), (0, columns * along - kernel.shape[3])]
+    )
+    kernel = kernel.reshape(inputs, outputs, rows, down, columns, along)[:, :, ::-1, :, ::-1].transpose(
+        3, 5, 1, 0, 2, 4
+    )
+    height, width = sides[0] + rows - 1, sides[1] + columns - 1
+    cells = Windows((batch, down * along * outputs, height, width), (rows, columns), pads=[rows - 1, columns - 1] * 2)
+    x = products.convolve(call.program, call[0], known(kernel.reshape(-1, inputs, rows, columns)), cells)
+    x = moves.reshape(call.program.store(x), (batch, down, along, outputs, height, width))
+    x = moves.reshape(moves.transpose(x, [0, 3, 4, 1, 5, 2]), (batch, outputs, height * down, width * along))
+    for axis in (2, 3):
+        x = moves.take(x, axis, windows.pads[axis - 2] + np.arange(call.shape[axis]))
+    return x + per_output(call.program.settle(call[2]), x) if call.has(2) else x
+
+
+def _gemm(call: Call) -> Expr:
+    left, (rows, outputs) = moves.transpose(call[0], [1, 0]) if call.get("transA") else call[0], call.shape
+    if (call.get("alpha", 1.0), call.get("beta", 1.0)) != (1, 1):
+        raise UnsupportedError("a Gemm with factors")
+    if layer := _rounded(call, outputs):
+        kernel = (layer.kernel if call.get("transB") else layer.kernel.T)[..., None, None]
+        column = moves.spread(left, (1, left.shape[1], 1, rows), [3, 1])
+        layer, windows = Rounded(kernel, layer.scales, layer.bias), Windows((1, outputs, 1, rows))
+        return moves.transpose(products.convolve_integers(call.program, column, layer, windows, None), [0, 2, 3, 1])
+    result = products.multiply(call.program, left, moves.transpose(call[1], [1, 0]) if call.get("transB") else call[1])
+    return result + moves.spread(call.program.settle(call[2]), call.shape) if call.has(2) else result
+
+
+def _matmul(call: Call) -> Expr:
+    left, right = call.operands()
+    left = moves.reshape(left, (1, *left.shape)) if len(left.shape) == 1 else left
+    right = moves.reshape(right, (*right.shape, 1)) if len(right.shape) == 1 else right
+    return products.multiply(call.program, left, right)
+
+
+def _axes(call: Call) -> list[int]:
+    listed = call.array(1).tolist() if call.has(1) else []
+    return listed or ([] if call.get("noop_with_empty_axes") else list(range(len(call[0].shape))))
+
+
+def _length(call: Call) -> Expr:
+    return apply("sqrt", reductions.over(call.program, "add", call[0] * call[0], _axes(call)))
+
+
+def _normalise_layer(call: Call) -> Expr:
+    axes = range(len(call.shape))[call.get("axis", -1) :]
+    gain, *shift = (moves.spread(call.program.settle(x), call.shape) for x in call.operands()[1:])
+    return sum(shift, reductions.standardise(call.program, call[0], axes, call.get("epsilon", 1e-5)) * gain)
+
+
+def _normalise_planes(call: Call) -> Expr:
+    gain, shift = (moves.spread(call.program.settle(call[index]), call.shape, [1]) for index in (1, 2))
+    axes = range(2, len(call.shape))
+    return reductions.standardise(call.program, call[0], axes, call.get("epsilon", 1e-5)) * gain + shift
+
+
+def _normalise_batch(call: Call) -> Expr:
+    gain, shift, centre, variance = map(call.array, range(1, 5))
+    gain = gain / np.sqrt(variance + call.get("epsilon", 1e-5))
+    factors, offsets = (moves.spread(known(one), call.shape, [1]) for one in (gain, shift - centre * gain))
+    return call[0] * factors + offsets
+
+
+RULES: dict[str, Rule] = {
+    "Conv": _convolve,
+    "ConvTranspose": _convolve_transposed,
+    "Gemm": _gemm,
+    "MatMul": _matmul,
+    "MaxPool": lambda call: reductions.max_pool(call.program, _planar(call, call[0]), _windows(call)),
+    "AveragePool": lambda call: reductions.average_pool(
+        call.program, _planar(call, call[0]), _windows(call), call.get("count_include_pad", 0)
+    ),
+    "GlobalAveragePool": lambda call: reductions.mean(call.program, call[0], range(2, len(call.shape))),
+    "ReduceMean": lambda call: reductions.mean(call.program, call[0], _axes(call)),
+    "ReduceSum": lambda call: reductions.over(call.program, "add", call[0], _axes(call)),
+    "ReduceMax": lambda call: reductions.over(call.program, "max", call[0], _axes(call)),
+    "ReduceMin": lambda call: reductions.over(call.program, "min", call[0], _axes(call)),
+    "ReduceL2": _length,
+    "Softmax": lambda call: reductions.softmax(call.program, call[0], call.get("axis", -1)),
+    "LayerNormalization": _normalise_layer,
+    "InstanceNormalization": _normalise_planes,
+    "BatchNormalization": _normalise_batch,
+}

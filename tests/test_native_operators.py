@@ -1,0 +1,259 @@
+"""Machine code against ONNX Runtime, on small graphs of one operator or a few."""
+
+import math
+from functools import reduce
+
+import numpy as np
+import onnx_ir as ir
+import pytest
+from helpers import assert_close, native, needs_machine_code, noise
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from other_cpus import CPUS, imitated
+
+from edgesod.graph import IR_VERSION, OPSET, Builder, ints, serialise, tidy, typed
+from edgesod.native.compile import compile_graph, plan
+from edgesod.native.expressions import UnsupportedError
+from edgesod.native.rules import RULES
+from edgesod.quantize.cpu_convolution import Grid, layer_constants
+from edgesod.runtime.onnx_backend import OnnxBackend
+
+pytestmark = needs_machine_code
+f32 = np.float32
+GRID = Grid(f32(1 / 32), np.uint8(101))
+
+
+def graph_of(function, sides):
+    x = typed(ir.Value(name="image"), sides)
+    model = ir.Model(ir.Graph([x], [], nodes=[], opset_imports={"": OPSET}, name="g"), ir_version=IR_VERSION)
+    model.graph.outputs.append(function(Builder(model.graph), x))
+    tidy(model, infer=True)
+    return model
+
+
+def check(function, *sides, tolerance=2e-5):
+    model, x = graph_of(function, sides), noise(*sides)
+    expected = OnnxBackend(serialise(model))(x)
+    assert np.ptp(expected) > 0
+    assert_close(native(model)(x), expected, tolerance * max(np.abs(expected).max(), 1))
+    return {node.op_type for node in model.graph}
+
+
+def truth(op, condition):
+    return op("Cast", condition, to=ir.DataType.FLOAT)
+
+
+def other(op, x):
+    return op("Gather", op("Round", x), ints(0), axis=2)
+
+
+def positive(op, x):
+    return op("Add", op("Abs", x), f32(0.1))
+
+
+UNARY = (
+    "Abs Atan Ceil Cos Erf Exp Floor Gelu HardSigmoid HardSwish Identity LeakyRelu Neg Relu Round Sigmoid Sign Sin Tanh"
+)
+CASES = {
+    **{name: lambda op, x, name=name: op(name, x) for name in UNARY.split()},
+    **{name: lambda op, x, name=name: op(name, positive(op, x)) for name in ("Log", "Reciprocal", "Sqrt")},
+    **{
+        name: lambda op, x, name=name: op(name, x, positive(op, other(op, x)))
+        for name in ("Add", "Sub", "Mul", "Div", "Max", "Min", "PRelu")
+    },
+    **{
+        name: lambda op, x, name=name: truth(op, op(name, op("Round", x), other(op, x)))
+        for name in ("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal")
+    },
+    **{
+        name: lambda op, x, name=name: truth(
+            op, op(name, op("Less", x, f32(1)), op("Not", op("Less", x, other(op, x))))
+        )
+        for name in ("And", "Or")
+    },
+    **{
+        f"{name} over {axes}": lambda op, x, name=name, axes=axes: op(name, x, ints(*axes), keepdims=len(axes) % 2)
+        for name in ("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceL2")
+        for axes in ([1], [-1], [0, 2])
+    },
+    **{
+        f"Pad {mode}": lambda op, x, mode=mode: op("Pad", x, ints(0, 0, 2, 1, 0, 0, 0, 3), f32(0.5), mode=mode)
+        for mode in ("constant", "reflect", "edge", "wrap")
+    },
+    **{
+        f"Resize {mode} {rule} to {size}": lambda op, x, mode=mode, rule=rule, size=size: op(
+            "Resize",
+            x,
+            None,
+            None,
+            ints(2, 8, *size),
+            mode=mode,
+            coordinate_transformation_mode=rule,
+            nearest_mode="floor",
+        )
+        for mode, rule in [("nearest", "asymmetric"), ("linear", "pytorch_half_pixel"), ("linear", "align_corners")]
+        for size in ([14, 36], [23, 5], [1, 19])
+    },
+    **{
+        f"{name} {sorted(more)}": lambda op, x, name=name, more=more: op(name, x, kernel_shape=[3, 2], **more)
+        for name in ("MaxPool", "AveragePool")
+        for more in ({}, {"pads": [1, 0, 1, 1]}, {"strides": [3, 4], "ceil_mode": 1}, {"dilations": [2, 3]})
+    },
+    **{f"Softmax {axis}": lambda op, x, axis=axis: op("Softmax", op("Mul", x, f32(40)), axis=axis) for axis in (1, -1)},
+    **{
+        f"DepthToSpace {mode}": lambda op, x, mode=mode: op("DepthToSpace", x, blocksize=2, mode=mode)
+        for mode in ("DCR", "CRD")
+    },
+    "AveragePool with pads": lambda op, x: op("AveragePool", x, kernel_shape=[3, 3], pads=[1] * 4, count_include_pad=1),
+    "Resize by a fraction": lambda op, x: op("Resize", x, None, f32([1, 1, 1.5, 0.7]), mode="linear"),
+    "GlobalAveragePool": lambda op, x: op("GlobalAveragePool", x),
+    "Gelu by tanh": lambda op, x: op("Gelu", x, approximate="tanh"),
+    "Pow": lambda op, x: op("Add", op("Pow", x, f32(3)), op("Pow", positive(op, x), x)),
+    "Clip": lambda op, x: op("Clip", op("Clip", x, f32(-1)), None, f32(0.5)),
+    "Where": lambda op, x: op("Where", op("IsNaN", op("Sqrt", x)), other(op, x), x),
+    "Cast": lambda op, x: truth(op, op("Cast", op("Round", x), to=ir.DataType.BOOL)),
+    "Slice": lambda op, x: op("Slice", x, ints(-1, 1), ints(-99, 99), ints(3, 1), ints(-2, 3)),
+    "Split": lambda op, x: op(
+        "Concat", *op.node("Split", [x, ints(5, 13)], {"axis": -1}, outputs=2).outputs[::-1], axis=3
+    ),
+    "ScatterND": lambda op, x: op("ScatterND", x, np.array([[1, 2], [0, -1]]), op("Gather", x, np.int64(3), axis=1)),
+    "ScatterElements": lambda op, x: op("ScatterElements", x, np.full((2, 8, 1, 18), 4), other(op, x), axis=-2),
+    "Tile": lambda op, x: op("Tile", op("Relu", x), ints(1, 2, 1, 3)),
+    "ConvTranspose": lambda op, x: op("ConvTranspose", x, noise(8, 5, 2, 2), noise(5), strides=[2, 2]),
+    "ConvTranspose that overlaps": lambda op, x: op(
+        "ConvTranspose", x, noise(8, 3, 4, 2), strides=[2, 3], pads=[1, 0, 2, 1], output_padding=[1, 2]
+    ),
+    "a long chain": lambda op, x: reduce(lambda x, _: op("Abs", op("Sub", x, f32(0.001))), range(400), x),
+    "Expand": lambda op, x: op("Expand", op("Unsqueeze", x, ints(2)), ints(3, 1, 1)),
+    "a tangled reshape": lambda op, x: op("Relu", op("Reshape", op("Transpose", x), ints(-1, 21, 4))),
+    "Flatten": lambda op, x: op("Flatten", op("Squeeze", other(op, x), ints(2))),
+    "Gemm": lambda op, x: op("Gemm", op("Flatten", x), noise(5, 1008), noise(5), transB=1),
+    "MatMul": lambda op, x: op("MatMul", op("Softmax", op("MatMul", x, op("Transpose", x, perm=[0, 1, 3, 2]))), x),
+    "MatMul by vectors": lambda op, x: op("MatMul", noise(8), op("MatMul", x, noise(18))),
+    "Conv of sequences": lambda op, x: op("Conv", op("Reshape", x, ints(2, 8, -1)), noise(3, 8, 5), pads=[1, 2]),
+    "LayerNormalization": lambda op, x: op("LayerNormalization", x, noise(7, 18), noise(7, 18), axis=2),
+    "InstanceNormalization": lambda op, x: op("InstanceNormalization", x, noise(8), noise(8, seed=1)),
+    "BatchNormalization": lambda op, x: op("BatchNormalization", x, *noise(3, 8), noise(8) ** 2 + 1),
+    "rounding": lambda op, x: GRID.restore(op, op("Clip", GRID.quantize(op, op("Mul", x, x)), np.uint8(105))),
+    "rounding the huge": lambda op, x: GRID.restore(op, GRID.quantize(op, op("Mul", x, f32(2**40)))),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_an_operator_matches_onnx_runtime(case):
+    check(CASES[case], 2, 8, 7, 18)
+
+
+def test_every_operator_has_a_case():
+    assert {node.op_type for case in CASES.values() for node in graph_of(case, (2, 8, 7, 18)).graph} == set(RULES)
+
+
+@pytest.mark.parametrize(
+    ("name", "exact", "reach", "relative"),
+    [
+        ("Exp", np.exp, 87, True),
+        ("Erf", np.vectorize(math.erf), 1e3, False),
+        ("Sigmoid", lambda x: 0.5 + np.tanh(x / 2) / 2, 1e3, False),
+        ("Sin", np.sin, 1e4, False),
+        ("Cos", np.cos, 1e4, False),
+        ("Atan", np.arctan, 1e9, False),
+    ],
+)
+def test_a_function_is_within_two_millionths(name, exact, reach, relative):
+    x = np.concatenate([np.linspace(-5, 5, 20001), *np.outer([-1, 1], np.geomspace(1e-9, reach, 20000))]).astype(f32)
+    backend, expected = native(graph_of(lambda op, x: op(name, x), x.shape)), exact(x.astype(float))
+    scale = expected if relative else 1
+    assert_close(backend(x) / scale, expected / scale, 2e-6)
+    assert np.isnan(backend(x * np.nan)).all()
+
+
+def integer_layer(op, x, kernel, **geometry):
+    """Its scales are powers of two, so that every runtime rounds alike."""
+    scales = np.full(len(kernel), 2.0 ** -round(math.log2(kernel[0].size) / 2 + 5), f32)
+    constants = layer_constants(op, kernel, 0, scales, noise(len(kernel)), GRID)
+    return GRID.restore(op, GRID.quantize(op, op("Conv", x, *constants, **geometry)))
+
+
+def integer_graph(sides, outputs, taps, group=1, **geometry):
+    kernel = np.random.default_rng(0).integers(-64, 65, (outputs, sides[1] // group, *taps))
+    return graph_of(
+        lambda op, x: integer_layer(op, GRID.restore(op, GRID.quantize(op, x)), kernel, group=group, **geometry), sides
+    )
+
+
+def check_integers(backend, model):
+    """A sum that lies halfway between two levels may go either way."""
+    x = 2 * noise(*backend.input_shape)
+    x = (np.rint(x / GRID.scale) * GRID.scale).astype(f32)
+    steps = np.abs(backend(x) - OnnxBackend(serialise(model))(x)) / GRID.scale
+    assert steps.max() <= 1
+    assert steps.sum() <= 2 + steps.size / 30
+
+
+LAYERS = {
+    "image": ((1, 3, 21, 23), 32, (3, 3), {"strides": [2, 2], "pads": [1] * 4}, None),
+    "pointwise": ((2, 40, 5, 7), 100, (1, 1), {}, None),
+    "to one plane": ((1, 32, 9, 9), 1, (3, 3), {"pads": [1] * 4}, None),
+    "depthwise": ((1, 24, 9, 13), 24, (5, 5), {"group": 24, "pads": [2] * 4}, None),
+    "grouped": ((1, 18, 6, 6), 12, (3, 1), {"group": 3}, None),
+    "in panels": ((1, 1024, 2, 3), 512, (1, 1), {}, None),
+    "four rows at once": ((1, 17, 19, 17), 20, (3, 3), {"pads": [1] * 4}, 6),
+    "dilated rows": ((1, 16, 23, 17), 16, (3, 3), {"pads": [3] * 4, "dilations": [3, 3]}, 6),
+    "five taps": ((1, 64, 21, 17), 64, (5, 1), {}, 6),
+    "rows and columns": ((1, 64, 16, 19), 64, (3, 3), {"pads": [1, 0, 1, 1]}, 24),
+}
+
+
+@pytest.mark.parametrize("cpu", CPUS)
+@pytest.mark.parametrize("layer", LAYERS)
+def test_an_integer_layer_is_exact_on_each_kind_of_cpu(layer, cpu, monkeypatch):
+    *sizes, geometry, products = LAYERS[layer]
+    model, cpu = integer_graph(*sizes, **geometry), CPUS[cpu]
+    folds = max(len(nest.reductions) for nest in plan(model, cpu)[0].kernels)
+    assert folds == (products if products and not cpu.vnni else 1)
+    check_integers(imitated(model, cpu, monkeypatch), model)
+    assert compile_graph(model, cpu).code.startswith(b"\x7fELF")
+
+
+@settings(max_examples=25, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
+@given(st.data())
+def test_a_random_convolution_matches(data):
+    def pair(low, high):
+        return [data.draw(st.integers(low, high)) for _ in range(2)]
+
+    group, (inputs, outputs), taps, dilations = (
+        data.draw(st.sampled_from([1, 1, 2, 9])),
+        pair(1, 20),
+        pair(1, 4),
+        pair(1, 3),
+    )
+    sides = (data.draw(st.integers(1, 2)), group * inputs, *pair(11, 23))
+    geometry = {"group": group, "dilations": dilations, "strides": pair(1, 2), "pads": pair(0, 2) + pair(0, 2)}
+    model = integer_graph(sides, group * outputs, taps, **geometry)
+    check_integers(native(model), model)
+    kernel = noise(group * outputs, inputs, *taps)
+    check(lambda op, x: op("Conv", x, kernel, noise(len(kernel)), **geometry), *sides)
+
+
+def test_a_margin_is_shared_only_by_those_that_want_its_filling():
+    def readers(op, x):
+        x, window = op("Sub", x, f32(9)), {"kernel_shape": [3, 3], "pads": [1] * 4}
+        halves = op.node("Split", [x], {"axis": 2, "num_outputs": 2}, outputs=2).outputs
+        parts = [op("MaxPool", x, **window), *(op("Conv", one, noise(4, 4, 3, 3), **window) for one in (x, *halves))]
+        return op("Concat", *parts, axis=2)
+
+    check(readers, 1, 4, 6, 9)
+
+
+@pytest.mark.parametrize(
+    ("function", "named"),
+    [
+        (lambda op, x: op("CumSum", x, np.int64(1)), "CumSum"),
+        (lambda op, x: op("Resize", x, None, None, ints(1, 4, 9, 9), mode="cubic"), "cubic"),
+        (lambda op, x: truth(op, op("Cast", x, to=ir.DataType.INT32)), "integers"),
+        (lambda op, x: integer_layer(op, GRID.restore(op, GRID.quantize(op, x)), np.full((4, 4, 1, 1), 99)), "16 bits"),
+    ],
+)
+def test_what_has_no_kernel_is_named(function, named):
+    with pytest.raises(UnsupportedError, match=named):
+        compile_graph(graph_of(function, (1, 4, 5, 5)), CPUS["AVX2"])
