@@ -1,8 +1,8 @@
 """From an ONNX graph to machine code, through LLVM."""
 
 from collections.abc import Sequence
+from typing import Any
 
-import llvmlite.binding as llvm
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
@@ -15,7 +15,7 @@ from edgesod.native.memory import lay_out
 from edgesod.native.program import Program, allocate
 from edgesod.native.rules import RULES
 from edgesod.native.values import Call, is_constant, margin_for, sides
-from edgesod.runtime.executable import Cpu, Executable, aligned
+from edgesod.runtime.executable import Cpu, Executable, aligned, llvm
 
 #: A longer expression is stored, since it would outgrow the registers and then the stack.
 MAX_PARTS = 150
@@ -76,8 +76,8 @@ def write_module(kernels: Sequence[Kernel], cpu: Cpu) -> str:
     return "\n".join([*sorted(declarations), *functions, driver, attributes, "!0 = !{}"])
 
 
-def target_machine(cpu: Cpu) -> llvm.TargetMachine:
-    target = llvm.Target.from_default_triple()
+def target_machine(cpu: Cpu) -> Any:
+    target = llvm().Target.from_default_triple()
     return target.create_target_machine(cpu.name, cpu.features, opt=2, reloc="pic", codemodel="small")
 
 
@@ -87,7 +87,7 @@ def compile_graph(model: ir.Model, cpu: Cpu) -> Executable:
     kernels = list(map(write_kernel, program.kernels))
     memory = lay_out([[buffer for buffer, _ in kernel.operands] for kernel in kernels], source.buffer, target.buffer)
     places = [(*memory.places[buffer], start) for kernel in kernels for buffer, start in kernel.operands]
-    (module := llvm.parse_assembly(write_module(kernels, cpu))).verify()
+    (module := llvm().parse_assembly(write_module(kernels, cpu))).verify()
     (constants := aligned(len(memory.constants)))[:] = np.frombuffer(memory.constants, np.uint8)
     return Executable(
         constants=constants,

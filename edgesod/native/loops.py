@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from edgesod.native.expressions import BYTE, FLOAT, ITEM, Apply, Expr, Load, Reduce, Table, walk
-from edgesod.runtime.executable import Cpu
+from edgesod.runtime.executable import ALIGNMENT, Cpu
 
 #: Where to write, and what. The stores of one kernel have one shape, and their reductions one length.
 Store = tuple[Load, Expr]
@@ -18,6 +18,8 @@ PANEL = 1 << 18
 MAX_TAPS = 7
 #: In bytes. A tile's rows that lie further apart are streams of their own, which the cache serves more slowly.
 FAR = 1024
+#: The weights of a sum with more terms do not stay in the nearest cache.
+LONG_SUM = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,9 +133,8 @@ class Nest:
     def _tiles(self) -> Iterator[Tile]:
         yield Tile(None, 1)
         lanes, free = self.cpu.lanes, [loop for loop in reversed(self.loops) if not loop.folded]
-        widest = lanes * (4 if self.reductions or not self._outer_steps else 2)
         for along in (*free, *self.folded):
-            fits = [2**power for power in range(7, 0, -1) if 2**power <= min(along.size, widest)]
+            fits = [2**power for power in range(7, 0, -1) if 2**power <= min(along.size, 4 * lanes)]
             for width in [one for one in fits if not along.folded or along.size % one == 0][:3]:
                 yield Tile(along, width)
                 for across in (loop for loop in free if self.reductions and loop is not along):
@@ -143,33 +144,43 @@ class Nest:
                     if most > 1:
                         yield Tile(along, width, across, -(-across.size // -(-across.size // most)))
 
+    def _loads(self, row: int, tile: Tile) -> float:
+        """What reading a leaf once for the whole tile costs, in loads from the nearest cache."""
+        along, across, taps, inner = tile.along, tile.across, self.taps(tile), self._inner[row]
+        count, in_vectors = 1.0, along is not None and along.strides[row] != 0
+        if along and in_vectors:
+            count = -(-tile.width // self.cpu.lanes) if self.is_dense(row, along) else 2.5 * tile.width
+            streamed = self._products or math.prod(loop.size for loop in self.folded) > LONG_SUM
+            count *= 3.5 if inner and self._fixed[row] and streamed else 1
+        if across and across.strides[row] != 0:
+            count *= 1 + (tile.height - 1) / taps.size if taps and taps.strides[row] else tile.height
+            if abs(across.offsets[row, 1]) > FAR and not self._fixed[row]:
+                count *= 2 if in_vectors else 1.1
+            if (
+                inner and self.folded and not in_vectors and not self._fixed[row]
+            ):  # it may take one number from each cache line
+                count *= 3 if min(abs(loop.offsets[row, 1]) for loop in (across, self.folded[-1])) >= ALIGNMENT else 1
+        return count * (2 if inner and self.leaves[row].dtype == BYTE else 1)
+
     def _cost(self, tile: Tile) -> float:
         """Roughly in cycles, for a core that does two loads and two multiplications in each."""
-        along, across, taps = tile.along, tile.across, self.taps(tile)
-        vectors, sideways = -(-tile.width // self.cpu.lanes), along is not None and along.folded
-        loads = [0.0, 0.0]
+        vectors, sideways = -(-tile.width // self.cpu.lanes), tile.along is not None and tile.along.folded
+        loads, free = [0.0, 0.0], [loop for loop in self.loops if not loop.folded]
         for row, inner in enumerate(self._inner):
-            count = 1.0
-            if along and along.strides[row] != 0:
-                count = vectors if self.is_dense(row, along) else 2.5 * tile.width
-                count *= 3.5 if inner and self._fixed[row] and self._products else 1  # they come from the second cache
-            if across and across.strides[row] != 0:
-                count *= 1 + (tile.height - 1) / taps.size if taps and taps.strides[row] else tile.height
-                far = abs(across.offsets[row, 1]) > FAR and not self._fixed[row]
-                count *= (2 if along and along.strides[row] != 0 else 1.1) if far else 1
-            loads[inner] += count * (1 + (inner and self.leaves[row].dtype == BYTE))
-        outer = (loads[0] + self._outer_steps * tile.height * (1 if sideways else vectors)) / 2 + 2
-        outer += (4 + vectors) * tile.height * sideways
-        inner_cycles = 0.0
+            loads[inner] += self._loads(row, tile)
+        cycles = (loads[0] + self._outer_steps * tile.height * (1 if sideways else vectors)) / 2 + 2
+        cycles += (4 + vectors) * tile.height * sideways
         if self.reductions:
             first = self.reductions[0]
             each = 0.5 if self.cpu.vnni else {"bytes": 1, "shorts": 0.65}.get(first.op, 0.5)
-            work = self._inner_steps * vectors * tile.height * each
             latency = len(self.reductions) * (4 if first.dtype == FLOAT or self.cpu.vnni else 1)
-            step = max(work, loads[1] / 2, latency) + loads[1] / 16 + 0.25
-            step *= 1.05 if across and abs(across.offsets[0, 1]) > FAR else 1
-            inner_cycles = step * math.prod(map(tile.blocks, self.folded))
-        return math.prod(tile.blocks(loop) for loop in self.loops if not loop.folded) * (inner_cycles + outer)
+            step = max(self._inner_steps * vectors * tile.height * each, loads[1] / 2, latency) + loads[1] / 16 + 0.25
+            # Tiles that follow each other share the most if they are cut from the innermost loops.
+            step *= (1.05 if tile.across not in (None, *free[-2:]) else 1) * (
+                1.25 if tile.along not in free[-1:] else 1
+            )
+            cycles += step * math.prod(map(tile.blocks, self.folded))
+        return math.prod(map(tile.blocks, free)) * cycles
 
     def in_panels(self) -> None:
         """Put a part of the vectors' loop outermost, if what all pixels share would not stay in the cache."""

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -88,13 +89,19 @@ class Cpu:
 
 
 @cache
+def llvm() -> Any:
+    """Imported late, since the device's install has none."""
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return binding
+
+
+@cache
 def this_cpu() -> Cpu | None:
     """None where no machine code can be made or run."""
     if (platform.system(), platform.machine()) != ("Linux", "x86_64") or not find_spec("llvmlite"):
         return None
-    import llvmlite.binding as llvm
-
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    cpu = Cpu(llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten())
+    cpu = Cpu(llvm().get_host_cpu_name(), llvm().get_host_cpu_features().flatten())
     return cpu if cpu.has("avx2") and cpu.has("fma") else None

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgesod.data.images import Floats
-from edgesod.runtime.executable import ENTRY, FINISHED, LINE, Bytes, Executable, aligned
+from edgesod.runtime.executable import ENTRY, FINISHED, LINE, Bytes, Executable, aligned, llvm
 from edgesod.runtime.helper import beside
 from edgesod.runtime.onnx_backend import check_shape
 
@@ -22,22 +22,18 @@ _libraries = itertools.count()
 
 @cache
 def _linker() -> Any:
-    from llvmlite.binding import create_lljit_compiler
-
     # The older linker may put code and its literals further apart than an instruction can reach.
-    return create_lljit_compiler(use_jit_link=True)
+    return llvm().create_lljit_compiler(use_jit_link=True)
 
 
 class NativeBackend:
     """Any number of callers may use one at once. The result does not depend on the number of `threads`."""
 
     def __init__(self, executable: Executable, threads: int) -> None:
-        from llvmlite.binding import JITLibraryBuilder
-
         self._executable, self.input_shape = executable, tuple(executable.input_shape)
         self._threads, self._idle = min(threads, MAX_THREADS), list[Bytes]()
         self._regions, self._offsets = np.array(executable.operands).T
-        builder = JITLibraryBuilder().add_object_img(executable.code).add_current_process().export_symbol(ENTRY)
+        builder = llvm().JITLibraryBuilder().add_object_img(executable.code).add_current_process().export_symbol(ENTRY)
         self._library = builder.link(_linker(), f"edgesod{next(_libraries)}")
         self._entry = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 2)(self._library[ENTRY])
 
