@@ -81,7 +81,10 @@ def file_sha256(path: Path) -> str:
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "edgesod"
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "edgesod"
+    except RuntimeError as error:  # as in a container that runs under a bare user number
+        raise OSError("there is no home folder: set XDG_CACHE_HOME") from error
 
 
 def packaged(name: str) -> Path:

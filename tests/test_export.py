@@ -6,7 +6,7 @@ import sys
 from dataclasses import replace
 
 import pytest
-from helpers import TESTS, cli, cli_json, contents, refusal, write_scenes
+from helpers import TESTS, Function, cli, cli_json, contents, refusal, write_scenes
 
 import edgesod
 from edgesod import bundle as bundles
@@ -16,6 +16,7 @@ from edgesod.models.registry import NETWORKS
 from edgesod.quantize.record import Record
 from edgesod.steps.evidence import gather_evidence
 from edgesod.steps.options import Options
+from edgesod.steps.targets import Lowered
 
 
 @pytest.fixture
@@ -31,7 +32,7 @@ def earlier(tiny_bundle, tmp_path):
 def test_the_bundle_is_whole_and_its_figures_are_those_of_its_files(tiny_bundle, dataset, tmp_path):
     assert {path.name for path in tiny_bundle.path.iterdir()} - {"devices"} == {
         "manifest.json", "cpu.onnx", "tensorrt.onnx", "tensorrt-native.onnx", "report.html", "calibration.safetensors",
-        "reference.npz", "curves.json",
+        "reference.npz", "curves.json", "cpu-plain.onnx",
     }  # fmt: skip
     cpu, jetson = (tiny_bundle.manifest["targets"][target]["measured"] for target in ("cpu", "jetson"))
     assert (tiny_bundle.verdict, cpu["data"], cpu["simulated"], jetson["simulated"]) == (
@@ -173,3 +174,27 @@ def test_a_folders_name_stays_text_in_the_report(tiny_weights, tmp_path):
     page = (tmp_path / "out/report.html").read_text("utf-8")
     assert "&lt;img src=x&gt;" in page
     assert "<img" not in page
+
+
+@pytest.mark.parametrize("spoiled", ["cpu.onnx", "cpu-plain.onnx"])
+def test_either_of_the_cpus_graphs_can_fail_an_export(spoiled, tmp_path, monkeypatch):
+    backend = Lowered.backend
+
+    def wrong(lowered):
+        if lowered.name != spoiled or not lowered.facts.get("route"):
+            return backend(lowered)
+        return Negated(backend(lowered))
+
+    monkeypatch.setattr(Lowered, "backend", wrong)
+    with pytest.raises(edgesod.OverBudgetError) as failure:
+        edgesod.export(Function(lambda x: 9 * x[:, :1]), "fp32", input_size=32, target="cpu", out=tmp_path / "out")
+    result = failure.value.manifest["targets"]["cpu"]
+    assert (result["graph"], [other["verdict"] for other in result["other_graphs"]]) == (spoiled, ["unconfirmed"])
+
+
+class Negated:
+    def __init__(self, backend):
+        self.backend, self.input_shape = backend, backend.input_shape
+
+    def __call__(self, batch):
+        return 1 - self.backend(batch)

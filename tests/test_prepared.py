@@ -116,6 +116,12 @@ def test_without_a_place_for_the_key_a_graph_is_prepared(copy, run, monkeypatch)
     assert run(copy)[1] == GRAPH
 
 
+def test_a_user_without_a_home_can_predict(copy, run, monkeypatch):
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setattr(os.path, "expanduser", lambda path: path)
+    assert run(copy)[1] != CODE
+
+
 def test_that_of_another_bundle_is_never_opened(copy, red_bundle, run):
     (own,), (foreign,) = (list(bundle.glob("devices/prepared/*/*")) for bundle in (copy, red_bundle))
     shutil.copytree(red_bundle / "devices", copy / "devices", dirs_exist_ok=True)

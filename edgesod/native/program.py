@@ -53,11 +53,8 @@ class Program:
             places = (whole.at(axis, slice(start, end)) for start, end in pairwise([0, *ends]))
             options.append((whole, [Nest([store], self.cpu) for store in zip(places, parts, strict=True)]))
         least = min(costs := [sum(nest.cycles for nest in nests) for _, nests in options])
-        return next(
-            option
-            for option, cost in zip(options, costs, strict=True)
-            if cost <= least + min(least, math.prod(shape)) / 10
-        )
+        enough = least + min(least, math.prod(shape)) / 10
+        return next(option for option, cost in zip(options, costs, strict=True) if cost <= enough)
 
     def cycles(self, x: Expr, innermost: int | None = None) -> float:
         """What `store` would cost."""
@@ -97,10 +94,9 @@ class Program:
             x = self.store(x, innermost, needed)
         tables, margin = list(x.tables), x.buffer.margin
         if needed and margin:
-            for axis, edge, before, after in zip(
-                (2, 3), (margin.rows, margin.columns), pads[:2], pads[2:], strict=True
-            ):
+            for axis, edge in ((2, margin.rows), (3, margin.columns)):
                 if edge:  # the first entry is that many steps in
+                    before, after = pads[axis - 2 :: 2]
                     tables[axis] = np.arange(edge - before, edge + x.shape[axis] + after) * (tables[axis][0] // edge)
         return view(x.buffer, x.dtype, tables)
 

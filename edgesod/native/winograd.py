@@ -1,7 +1,7 @@
 """An integer convolution with fewer multiplications, by Winograd's minimal filters. The sums stay exact.
 
 Along an axis with t taps, n outputs are A·((G·taps) ⊙ (B·inputs)): n + t − 1 products in place of n·t. G is scaled to
-whole numbers, so the factors fit 16 bits. Without VNNI, x86 multiplies those as quickly as bytes.
+whole numbers, so the factors fit 16 bits. Without VNNI, x86 multiplies those nearly as quickly as bytes.
 """
 
 import math
@@ -79,12 +79,9 @@ class Tiling:
 
 
 def _tiling(windows: Windows, axis: int, own: Filter) -> Tiling | None:
-    side, step = windows.shape[axis], windows.dilations[axis - 2]
-    if (
-        (taps := windows.taps[axis - 2]) != len(own.taps[0])
-        or windows.strides[axis - 2] > 1
-        or side // step < own.outputs
-    ):
+    """None if the filter does not fit, or if its last tiles overlap so much that it saves little."""
+    side, taps, step = windows.shape[axis], windows.taps[axis - 2], windows.dilations[axis - 2]
+    if taps != len(own.taps[0]) or windows.strides[axis - 2] > 1 or side // step < own.outputs:
         return None
     runs = [np.arange(first, side, step) for first in range(step)]
     starts = [run[min(at, len(run) - own.outputs)] for run in runs for at in range(0, len(run), own.outputs)]
