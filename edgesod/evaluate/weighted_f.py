@@ -48,6 +48,7 @@ def _false_alarms(saliency: Pixels, values: NDArray[np.float64], mask: Pixels) -
     alarms = (saliency >= np.searchsorted(values, 0, "right")) & (mask == 0)
     near = _around(mask, FAR)
     distance = cv2.distanceTransform(1 - mask[near], cv2.DIST_L2, cv2.DIST_MASK_PRECISE)[alarms[near]]
+    distance = np.sqrt(np.rint(np.square(distance)))  # OpenCV's last bit can differ from one call to the next
     return float(
         2 * values[saliency[alarms]].sum() - (values[saliency[near][alarms[near]]] * np.exp2(distance / -5)).sum()
     )
