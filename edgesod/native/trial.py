@@ -32,14 +32,15 @@ def try_machine_code(plain: ir.Model, rival: Backend, preprocessing: Preprocessi
         signing_key(create=True)
     except OSError as error:
         return f"machine code cannot be signed ({error.strerror or error})"
-    log.info(f"Compiling for this CPU ({cpu.name}).")
+    rounds = any(node.op_type == "QuantizeLinear" for node in plain.graph)
+    log.info(f"Compiling the {'INT8' if rounds else 'float'} graph for this CPU ({cpu.name}).")
     try:
         backend = NativeBackend(code := compile_graph(plain, cpu), 1)
     except UnsupportedError as error:
         return f"there is no machine code for {error}"
     images, size = [Scene(0).read()[0], Scene(1).read()[0], np.full((8, 8, 3), 90, np.uint8)], backend.input_shape[0]
     batches = [input_batch(images[first:], preprocessing, size) for first in range(0, len(images), size)]
-    reference, rounds = OnnxBackend(serialise(plain)), any(node.op_type == "QuantizeLinear" for node in plain.graph)
+    reference = OnnxBackend(serialise(plain))
     distance = np.max([np.abs(backend(batch) - reference(batch)).mean() for batch in batches])
     if not distance <= (INTEGER_TOLERANCE if rounds else FLOAT_TOLERANCE):
         return f"the machine code's maps differ from ONNX Runtime's by {distance:.2g}"
