@@ -7,36 +7,15 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 from helpers import assert_close, native, needs_machine_code, noise
-from hypothesis import Phase, given, settings
-from hypothesis import strategies as st
-from other_cpus import CPUS, imitated
+from native_graphs import GRID, check, f32, graph_of, integer_layer
+from other_cpus import CPUS
 
-from edgesod.graph import IR_VERSION, OPSET, Builder, ints, serialise, tidy, typed
-from edgesod.native.compile import compile_graph, plan
+from edgesod.graph import ints
+from edgesod.native.compile import compile_graph
 from edgesod.native.expressions import UnsupportedError
 from edgesod.native.rules import RULES
-from edgesod.quantize.cpu_convolution import Grid, layer_constants
-from edgesod.runtime.onnx_backend import OnnxBackend
 
 pytestmark = needs_machine_code
-f32 = np.float32
-GRID = Grid(f32(1 / 32), np.uint8(101))
-
-
-def graph_of(function, sides):
-    x = typed(ir.Value(name="image"), sides)
-    model = ir.Model(ir.Graph([x], [], nodes=[], opset_imports={"": OPSET}, name="g"), ir_version=IR_VERSION)
-    model.graph.outputs.append(function(Builder(model.graph), x))
-    tidy(model, infer=True)
-    return model
-
-
-def check(function, *sides, tolerance=2e-5):
-    model, x = graph_of(function, sides), noise(*sides)
-    expected = OnnxBackend(serialise(model))(x)
-    assert np.ptp(expected) > 0
-    assert_close(native(model)(x), expected, tolerance * max(np.abs(expected).max(), 1))
-    return {node.op_type for node in model.graph}
 
 
 def truth(op, condition):
@@ -153,6 +132,7 @@ def test_every_operator_has_a_case():
     [
         ("Exp", np.exp, 87, True),
         ("Erf", np.vectorize(math.erf), 1e3, False),
+        ("Gelu", lambda x: x * np.vectorize(math.erfc)(-x / math.sqrt(2)) / 2, 1e3, False),
         ("Sigmoid", lambda x: 0.5 + np.tanh(x / 2) / 2, 1e3, False),
         ("Sin", np.sin, 1e4, False),
         ("Cos", np.cos, 1e4, False),
@@ -165,74 +145,6 @@ def test_a_function_is_within_two_millionths(name, exact, reach, relative):
     scale = expected if relative else 1
     assert_close(backend(x) / scale, expected / scale, 2e-6)
     assert np.isnan(backend(x * np.nan)).all()
-
-
-def integer_layer(op, x, kernel, **geometry):
-    """Its scales are powers of two, so that every runtime rounds alike."""
-    scales = np.full(len(kernel), 2.0 ** -round(math.log2(kernel[0].size) / 2 + 5), f32)
-    constants = layer_constants(op, kernel, 0, scales, noise(len(kernel)), GRID)
-    return GRID.restore(op, GRID.quantize(op, op("Conv", x, *constants, **geometry)))
-
-
-def integer_graph(sides, outputs, taps, group=1, **geometry):
-    kernel = np.random.default_rng(0).integers(-64, 65, (outputs, sides[1] // group, *taps))
-    return graph_of(
-        lambda op, x: integer_layer(op, GRID.restore(op, GRID.quantize(op, x)), kernel, group=group, **geometry), sides
-    )
-
-
-def check_integers(backend, model):
-    """A sum that lies halfway between two levels may go either way."""
-    x = 2 * noise(*backend.input_shape)
-    x = (np.rint(x / GRID.scale) * GRID.scale).astype(f32)
-    steps = np.abs(backend(x) - OnnxBackend(serialise(model))(x)) / GRID.scale
-    assert steps.max() <= 1
-    assert steps.sum() <= 2 + steps.size / 30
-
-
-LAYERS = {
-    "image": ((1, 3, 21, 23), 32, (3, 3), {"strides": [2, 2], "pads": [1] * 4}, None),
-    "pointwise": ((2, 40, 5, 7), 100, (1, 1), {}, None),
-    "to one plane": ((1, 32, 9, 9), 1, (3, 3), {"pads": [1] * 4}, None),
-    "depthwise": ((1, 24, 9, 13), 24, (5, 5), {"group": 24, "pads": [2] * 4}, None),
-    "grouped": ((1, 18, 6, 6), 12, (3, 1), {"group": 3}, None),
-    "in panels": ((1, 1024, 2, 3), 512, (1, 1), {}, None),
-    "four rows at once": ((1, 17, 19, 17), 20, (3, 3), {"pads": [1] * 4}, 6),
-    "dilated rows": ((1, 16, 23, 17), 16, (3, 3), {"pads": [3] * 4, "dilations": [3, 3]}, 6),
-    "five taps": ((1, 64, 21, 17), 64, (5, 1), {}, 6),
-    "rows and columns": ((1, 64, 16, 19), 64, (3, 3), {"pads": [1, 0, 1, 1]}, 24),
-}
-
-
-@pytest.mark.parametrize("cpu", CPUS)
-@pytest.mark.parametrize("layer", LAYERS)
-def test_an_integer_layer_is_exact_on_each_kind_of_cpu(layer, cpu, monkeypatch):
-    *sizes, geometry, products = LAYERS[layer]
-    model, cpu = integer_graph(*sizes, **geometry), CPUS[cpu]
-    folds = max(len(nest.reductions) for nest in plan(model, cpu)[0].kernels)
-    assert folds == (products if products and not cpu.vnni else 1)
-    check_integers(imitated(model, cpu, monkeypatch), model)
-    assert compile_graph(model, cpu).code.startswith(b"\x7fELF")
-
-
-@settings(max_examples=25, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
-@given(st.data())
-def test_a_random_convolution_matches(data):
-    def pair(low, high):
-        return [data.draw(st.integers(low, high)) for _ in range(2)]
-
-    group, (inputs, outputs), taps, dilations = (
-        data.draw(st.sampled_from([1, 1, 2, 9])),
-        pair(1, 20),
-        pair(1, 4),
-        pair(1, 3),
-    )
-    sides = (data.draw(st.integers(1, 2)), group * inputs, *pair(11, 23))
-    geometry = {"group": group, "dilations": dilations, "strides": pair(1, 2), "pads": pair(0, 2) + pair(0, 2)}
-    model = integer_graph(sides, group * outputs, taps, **geometry)
-    check_integers(native(model), model)
-    kernel = noise(group * outputs, inputs, *taps)
-    check(lambda op, x: op("Conv", x, kernel, noise(len(kernel)), **geometry), *sides)
 
 
 def test_a_margin_is_shared_only_by_those_that_want_its_filling():

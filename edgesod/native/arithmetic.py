@@ -64,12 +64,22 @@ def arctangent(x: Expr) -> Expr:
     return apply("copysign", apply("where", apply("less", 1.0, size), apply("sub", math.pi / 2, angle), angle), x)
 
 
-def erf(x: Expr) -> Expr:
-    """1 − p(|x|)⁻¹⁶, with the sign of x."""
-    power = _series(apply("fabs", x), _ERF)
+def _over_tail(size: Expr, stretch: float = 1.0, gain: float = 1.0) -> Expr:
+    """`gain` / (1 − erf(`stretch` · size)), which is a polynomial to the 16th power."""
+    power = _series(size, (gain ** (1 / 16) * stretch ** np.arange(len(_ERF))[::-1] * _ERF).tolist())
     for _ in range(4):
         power = power * power
-    return apply("copysign", apply("sub", 1.0, apply("div", 1.0, power)), x)
+    return power
+
+
+def erf(x: Expr) -> Expr:
+    return apply("copysign", apply("sub", 1.0, apply("div", 1.0, _over_tail(apply("fabs", x)))), x)
+
+
+def gelu(x: Expr) -> Expr:
+    """max(x, 0), less |x| times the normal distribution's tail beyond it."""
+    size = apply("fabs", x)
+    return apply("max", x, 0.0) - size / _over_tail(size, math.sqrt(0.5), 2.0)
 
 
 def _scaled(x: Expr, factor: float) -> Expr | None:

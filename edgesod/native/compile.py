@@ -50,30 +50,27 @@ def plan(model: ir.Model, cpu: Cpu) -> tuple[Program, Load, Load]:
     return program, source, target
 
 
-def _function(name: str, kernel: Kernel) -> str:
+def _function(kernel: Kernel) -> str:
     start, _, body = kernel.body.partition("\n")
     pointers = (
         f"%at{index} = getelementptr ptr, ptr %operands, i64 {index}\n%p{index} = load ptr, ptr %at{index}"
         for index in range(len(kernel.operands))
     )
-    head = f"define internal void {name}(ptr %operands, i64 %first, i64 %end) #0 {{"
+    head = f"define internal void {kernel.name}(ptr %operands, i64 %first, i64 %end) #0 {{"
     return "\n".join([head, start, *pointers, body, "ret void", "}"])
 
 
 def write_module(kernels: Sequence[Kernel], cpu: Cpu) -> str:
-    """Kernels that differ only in their operands share one function."""
-    names, functions, steps, operands = dict[str, str](), list[str](), list[Step](), 0
+    distinct, steps, operands = dict[str, Kernel](), list[Step](), 0
     for kernel in kernels:
-        if kernel.body not in names:
-            names[kernel.body] = f"@kernel{len(names)}"
-            functions.append(_function(names[kernel.body], kernel))
-        steps.append(Step(names[kernel.body], operands, kernel.tasks, kernel.cycles))
+        distinct |= {one.body: one for one in (*kernel.stages, kernel)}
+        steps.append(Step(kernel.name, operands, kernel.tasks, kernel.cycles))
         operands += len(kernel.operands)
     driver, declarations = write_driver(steps, cpu)
-    declarations = declarations.union(*(kernel.declarations for kernel in kernels))
+    declarations = declarations.union(*(kernel.declarations for kernel in distinct.values()))
     # On Intel's chips, LLVM would otherwise keep to half of each register.
     attributes = f'attributes #0 = {{ nounwind "prefer-vector-width"="{32 * cpu.lanes}" }}'
-    return "\n".join([*sorted(declarations), *functions, driver, attributes, "!0 = !{}"])
+    return "\n".join([*sorted(declarations), *map(_function, distinct.values()), driver, attributes, "!0 = !{}"])
 
 
 def target_machine(cpu: Cpu) -> Any:
@@ -84,7 +81,7 @@ def target_machine(cpu: Cpu) -> Any:
 def compile_graph(model: ir.Model, cpu: Cpu) -> Executable:
     """Raises `UnsupportedError` for a graph that needs a kernel which cannot be written."""
     program, source, target = plan(model, cpu)
-    kernels = list(map(write_kernel, program.kernels))
+    kernels = [write_kernel(work, cpu) for work in program.kernels]
     memory = lay_out([[buffer for buffer, _ in kernel.operands] for kernel in kernels], source.buffer, target.buffer)
     places = [(*memory.places[buffer], start) for kernel in kernels for buffer, start in kernel.operands]
     (module := llvm().parse_assembly(write_module(kernels, cpu))).verify()
@@ -95,6 +92,7 @@ def compile_graph(model: ir.Model, cpu: Cpu) -> Executable:
         operands=[(region, offset + start) for region, offset, start in places],
         fills=memory.fills,
         scratch=memory.scratch,
+        private=memory.private,
         steps=len(kernels),
         input_shape=source.shape,
         output_shape=shape(model.graph.outputs[0]),

@@ -47,6 +47,8 @@ class Buffer:
     #: Both of the whole tensor that was stored here, without the margin.
     tables: Tables = ()
     dtype: np.dtype[Any] | None = None
+    #: Each thread has its own, which holds one piece of a chain of kernels at a time.
+    private: bool = False
 
 
 @dataclass(frozen=True, eq=False)

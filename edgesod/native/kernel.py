@@ -1,5 +1,6 @@
 """A nest of loops as a function of its leaves' addresses and a range of tasks."""
 
+import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,8 @@ from numpy.typing import NDArray
 from edgesod.native.arithmetic import integers, restored
 from edgesod.native.assembler import Assembler, literal, vector
 from edgesod.native.expressions import BYTE, FLOAT, ITEM, Apply, Buffer, Expr, Literal, Load, Reduce, is_op
-from edgesod.native.loops import Loop, Nest
+from edgesod.native.loops import Chain, Loop, Nest
+from edgesod.runtime.executable import Cpu
 
 #: The outer loops are counted through as one until they give this many tasks to share among threads.
 MIN_TASKS = 48
@@ -27,6 +29,13 @@ class Kernel:
     operands: list[tuple[Buffer, int]]
     tasks: int
     cycles: float
+    #: The kernels that it calls.
+    stages: Sequence["Kernel"] = ()
+
+    @property
+    def name(self) -> str:
+        """Kernels that differ only in their operands share one function."""
+        return f"@kernel.{hashlib.sha256(self.body.encode()).hexdigest()[:24]}"
 
 
 def _constant(array: NDArray[Any]) -> tuple[Buffer, int]:
@@ -46,10 +55,16 @@ class _Writer:
     def __init__(self, nest: Nest) -> None:
         self.nest, self.tile, self.asm = nest, nest.tile, Assembler(nest.cpu)
         self.rows = {leaf: row for row, leaf in enumerate(nest.leaves)}
-        self.operands = [(leaf.buffer, start) for leaf, start in zip(nest.leaves, nest.starts, strict=True)]
+        #: Leaves in one buffer share the pointer of the first, so that they need no register each.
+        self.operands, self.bases = list[tuple[Buffer, int]](), list[int]()
+        for leaf, start in zip(nest.leaves, nest.starts, strict=True):
+            buffers = [buffer for buffer, _ in self.operands]
+            shares = leaf.buffer in buffers and leaf.buffer.data is None
+            self.bases.append(buffers.index(leaf.buffer) if shares else len(buffers))
+            self.operands += [] if shares else [(leaf.buffer, start)]
         #: Each open loop's block, and the step at which that begins.
         self.block, self.step = dict[Loop, str](), dict[Loop, str]()
-        self.taps, self.tables = nest.taps(self.tile), dict[tuple[int, Loop], int]()
+        self.taps, self.tables = nest.taps(self.tile), dict[bytes, int]()
         self.packed = {row: self._pack(row) for row, leaf in enumerate(nest.leaves) if leaf.buffer.data is not None}
 
     def _pack(self, row: int) -> tuple[dict[Loop, int], dict[Loop, int]]:
@@ -65,7 +80,7 @@ class _Writer:
             steps = np.minimum(blocks * tile.extent(loop), loop.size - tile.extent(loop))
             steps = steps + (grids[axes.index(loop, len(own))] if axes.count(loop) > 1 else 0)
             places = places + loop.offsets[row][steps] // item
-        self.operands[row] = _constant(leaf.buffer.data[places])
+        self.operands[self.bases[row]] = _constant(leaf.buffer.data[places])
         strides = [item * math.prod(sides[index + 1 :]) for index in range(len(sides))]
         within = {loop: stride for loop, stride in zip(axes[len(own) :], strides[len(own) :], strict=True) if loop}
         return dict(zip(own, strides, strict=False)), within
@@ -77,14 +92,15 @@ class _Writer:
         return self.asm(f"load {kind}, ptr {pointer}, align 1, !invariant.load !0")
 
     def _looked_up(self, row: int, loop: Loop, shift: int) -> str:
-        if (row, loop) not in self.tables:
-            self.tables[row, loop] = len(self.operands)
+        if (table := loop.offsets[row].tobytes()) not in self.tables:
+            self.tables[table] = len(self.operands)
             self.operands.append(_constant(loop.offsets[row]))
-        entry = self.asm(f"getelementptr inbounds i64, ptr %p{self.tables[row, loop]}, i64 {self.step.get(loop, 0)}")
+        entry = self.asm(f"getelementptr inbounds i64, ptr %p{self.tables[table]}, i64 {self.step.get(loop, 0)}")
         return self._read("i64", self._moved(entry, 8 * shift))
 
     def address(self, row: int, shifts: Mapping[Loop, int]) -> str:
-        pointer, fixed = f"%p{row}", 0
+        pointer = f"%p{self.bases[row]}"
+        fixed = 0 if row in self.packed else self.nest.starts[row] - self.operands[self.bases[row]][1]
         for loop in self.nest.loops:
             stride, shift, index = loop.strides[row], shifts.get(loop, 0), self.step.get(loop)
             if stride == 0:
@@ -219,11 +235,11 @@ class _Writer:
         return []
 
 
-def write_kernel(nest: Nest) -> Kernel:
+def _write_nest(nest: Nest) -> Kernel:
     nest.in_panels()
     writer, tile = _Writer(nest), nest.tile
-    inner, outer = [loop for loop in nest.loops if not loop.folded and tile.blocks(loop) > 1], list[Loop]()
-    while inner and math.prod(map(tile.blocks, outer)) < MIN_TASKS:
+    inner, outer = [loop for loop in nest.free if tile.blocks(loop) > 1], list(nest.pinned)
+    while inner and not nest.pinned and math.prod(map(tile.blocks, outer)) < MIN_TASKS:
         outer.append(inner.pop(0))
 
     def task(index: str, _: list[str]) -> list[str]:
@@ -235,3 +251,24 @@ def write_kernel(nest: Nest) -> Kernel:
     writer.asm.count("%first", "%end", task)
     tasks = math.prod(map(tile.blocks, outer))
     return Kernel("\n".join(writer.asm.lines), writer.asm.declarations, writer.operands, tasks, nest.cycles)
+
+
+def _write_chain(chain: Chain, cpu: Cpu) -> Kernel:
+    asm, stages = Assembler(cpu), list(map(_write_nest, chain.stages))
+
+    def piece(index: str, _: list[str]) -> list[str]:
+        before = 0
+        for stage in stages:
+            tasks = stage.tasks // chain.pieces
+            first, own = asm(f"mul i64 {index}, {tasks}"), asm(f"getelementptr ptr, ptr %operands, i64 {before}")
+            asm.lines.append(f"call void {stage.name}(ptr {own}, i64 {first}, i64 {asm(f'add i64 {first}, {tasks}')})")
+            before += len(stage.operands)
+        return []
+
+    asm.count("%first", "%end", piece)
+    operands = [one for stage in stages for one in stage.operands]
+    return Kernel("\n".join(asm.lines), asm.declarations, operands, chain.pieces, chain.cycles, stages)
+
+
+def write_kernel(work: Nest | Chain, cpu: Cpu) -> Kernel:
+    return _write_nest(work) if isinstance(work, Nest) else _write_chain(work, cpu)

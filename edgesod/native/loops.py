@@ -72,9 +72,12 @@ class Tile:
 
 
 class Nest:
-    """The loops of one kernel, outermost first. Its targets are its first leaves."""
+    """The loops of one kernel, outermost first. Its targets are its first leaves.
 
-    def __init__(self, stores: Sequence[Store], cpu: Cpu) -> None:
+    The first `pinned` axes stay outermost, in their order, and each of their steps is a task.
+    """
+
+    def __init__(self, stores: Sequence[Store], cpu: Cpu, pinned: int = 0) -> None:
         self.stores, self.cpu, rank = stores, cpu, len(stores[0][0].shape)
         parts = list(walk(*(value for _, value in stores)))
         self.leaves = [target for target, _ in stores] + [part for part in parts if isinstance(part, Load)]
@@ -85,17 +88,17 @@ class Nest:
         steps = [len(part.shape) > rank for part in parts if isinstance(part, Apply)]
         self._inner_steps, self._outer_steps = max(sum(steps), len(self.reductions)), steps.count(False)
 
-        self.starts, loops = [0] * len(self.leaves), list[Loop]()
+        self.starts, self.pinned, loops = [0] * len(self.leaves), list[Loop](), list[Loop]()
         for axis, side in enumerate(max(self.leaves, key=lambda leaf: len(leaf.shape)).shape):
             offsets = np.zeros((len(self.leaves), side), np.int64)
             for row, leaf in enumerate(self.leaves):
                 if axis < len(leaf.tables):
                     offsets[row] = leaf.tables[axis] - leaf.tables[axis][0]
                     self.starts[row] += int(leaf.tables[axis][0])
-            loops += Loop(offsets, axis >= rank).evened() if side > 1 else []
+            (self.pinned if axis < pinned else loops).extend(Loop(offsets, axis >= rank).evened() if side > 1 else [])
         read = next((row for row, inner in enumerate(self._inner) if inner and not self._fixed[row]), 0)
         loops.sort(key=lambda loop: (loop.folded, -abs(loop.offsets[read if loop.folded else 0, 1])))
-        self.loops = self._merged(loops)
+        self.loops = [*self.pinned, *self._merged(loops)]
         self.cycles, self.tile = min(((self._cost(tile), tile) for tile in self._tiles()), key=lambda pair: pair[0])
 
     def _merged(self, loops: list[Loop]) -> list[Loop]:
@@ -118,6 +121,10 @@ class Nest:
     def folded(self) -> list[Loop]:
         return [loop for loop in self.loops if loop.folded]
 
+    @property
+    def free(self) -> list[Loop]:
+        return [loop for loop in self.loops[len(self.pinned) :] if not loop.folded]
+
     def is_dense(self, row: int, loop: Loop) -> bool:
         """Whether a leaf's elements along the loop are neighbours in memory."""
         return self._fixed[row] or loop.strides[row] == ITEM[self.leaves[row].dtype].itemsize
@@ -132,14 +139,14 @@ class Nest:
 
     def _tiles(self) -> Iterator[Tile]:
         yield Tile(None, 1)
-        lanes, free = self.cpu.lanes, [loop for loop in reversed(self.loops) if not loop.folded]
+        lanes, free = self.cpu.lanes, self.free[::-1]
         for along in (*free, *self.folded):
             fits = [2**power for power in range(7, 0, -1) if 2**power <= min(along.size, 4 * lanes)]
             for width in [one for one in fits if not along.folded or along.size % one == 0][:3]:
                 yield Tile(along, width)
                 for across in (loop for loop in free if self.reductions and loop is not along):
                     vectors, taps = -(-width // lanes), self.taps(Tile(along, width, across))
-                    scratch = 3 if self._products and not self.cpu.vnni else 1
+                    scratch = 1 if self.cpu.vnni else {"bytes": 3, "shorts": 2}.get(self.reductions[0].op, 1)
                     most = min((self.cpu.registers - scratch) // vectors - (taps.size if taps else 1), 12)
                     if most > 1:
                         yield Tile(along, width, across, -(-across.size // -(-across.size // most)))
@@ -165,7 +172,7 @@ class Nest:
     def _cost(self, tile: Tile) -> float:
         """Roughly in cycles, for a core that does two loads and two multiplications in each."""
         vectors, sideways = -(-tile.width // self.cpu.lanes), tile.along is not None and tile.along.folded
-        loads, free = [0.0, 0.0], [loop for loop in self.loops if not loop.folded]
+        loads, free = [0.0, 0.0], self.free
         for row, inner in enumerate(self._inner):
             loads[inner] += self._loads(row, tile)
         cycles = (loads[0] + self._outer_steps * tile.height * (1 if sideways else vectors)) / 2 + 2
@@ -180,7 +187,7 @@ class Nest:
                 1.25 if tile.along not in free[-1:] else 1
             )
             cycles += step * math.prod(map(tile.blocks, self.folded))
-        return math.prod(map(tile.blocks, free)) * cycles
+        return math.prod(map(tile.blocks, (*self.pinned, *free))) * cycles
 
     def in_panels(self) -> None:
         """Put a part of the vectors' loop outermost, if what all pixels share would not stay in the cache."""
@@ -198,5 +205,21 @@ class Nest:
         if widths and column * along.size > PANEL:
             parts = along.split(max((width for width in widths if column * width <= PANEL), default=widths[0]))
             if parts:
-                self.loops = [parts[0], *(parts[1] if loop is along else loop for loop in self.loops)]
+                self.loops = [parts[1] if loop is along else loop for loop in self.loops]
+                self.loops.insert(len(self.pinned), parts[0])
                 self.tile = Tile(parts[1], tile.width, tile.across, tile.height)
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Kernels that one thread runs in turn on a piece of a tensor, so that what they hand on stays in its cache.
+
+    A piece is an equal share of each one's pinned steps.
+    """
+
+    pieces: int
+    stages: Sequence[Nest]
+
+    @property
+    def cycles(self) -> float:
+        return sum(stage.cycles for stage in self.stages)

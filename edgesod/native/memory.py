@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from edgesod.native.expressions import Buffer
-from edgesod.runtime.executable import ALIGNMENT, CONSTANTS, IMAGE, MAPS, SCRATCH
+from edgesod.runtime.executable import ALIGNMENT, CONSTANTS, IMAGE, MAPS, PRIVATE, SCRATCH
 
 
 def _rounded(size: int) -> int:
@@ -20,6 +20,7 @@ class Memory:
     places: dict[Buffer, tuple[int, int]]
     constants: bytearray = field(default_factory=bytearray)
     scratch: int = 0
+    private: int = 0
     #: The offset, length in words and word of each stretch of scratch that must be filled once.
     fills: list[tuple[int, int, int]] = field(default_factory=list)
 
@@ -39,6 +40,13 @@ class Memory:
             start = other + length
         self.places[buffer], self.scratch = (SCRATCH, start), max(self.scratch, start + size)
 
+    def add_private(self, buffers: Iterable[Buffer]) -> None:
+        """Those of one kernel."""
+        end = 0
+        for buffer in buffers:
+            self.places[buffer], end = (PRIVATE, end), end + _rounded(buffer.size)
+        self.private = max(self.private, end)
+
     def add_framed(self, buffer: Buffer, idle: list[Buffer]) -> None:
         """A margin is filled only once, so its memory passes only to a buffer of the very same layout."""
         assert buffer.margin
@@ -57,6 +65,8 @@ def lay_out(kernels: Sequence[Sequence[Buffer]], image: Buffer, maps: Buffer) ->
     """`kernels` are the buffers that each one touches, in order."""
     memory, constants = Memory({image: (IMAGE, 0), maps: (MAPS, 0)}), dict[bytes, int]()
     last = {buffer: index for index, buffers in enumerate(kernels) for buffer in buffers}
+    for buffers in kernels:
+        memory.add_private(dict.fromkeys(buffer for buffer in buffers if buffer.private))
     for framed in (False, True):
         live, idle = list[Buffer](), list[Buffer]()
         for index, buffers in enumerate(kernels):

@@ -9,8 +9,8 @@ import numpy as np
 from edgesod.native import moves
 from edgesod.native.arithmetic import dequantize, integers
 from edgesod.native.expressions import BYTE, ITEM, Buffer, Expr, Literal, Load, Margin, Shape, strided, view
-from edgesod.native.loops import Nest, Store
-from edgesod.runtime.executable import Cpu
+from edgesod.native.loops import Chain, Nest, Store
+from edgesod.runtime.executable import ALIGNMENT, Cpu
 
 #: The axis of a map's channels.
 CHANNELS = 1
@@ -26,17 +26,32 @@ def allocate(shape: Shape, dtype: str, innermost: int = -1, margin: Margin | Non
     return view(Buffer(math.prod(whole) * ITEM[dtype].itemsize, None, margin, inside, ITEM[dtype]), dtype, inside)
 
 
+def spaced(shape: Shape, dtype: str, innermost: int) -> Load:
+    """Fresh memory whose rows lie an odd number of cache lines apart, so that a column is spread over all its sets."""
+    axis, line = innermost % len(shape), ALIGNMENT // ITEM[dtype].itemsize
+    side = shape[axis] + (0 if shape[axis] % (4 * line) else line)
+    return allocate((*shape[:axis], side, *shape[axis + 1 :]), dtype, axis).at(axis, slice(shape[axis]))
+
+
 def is_stored(x: Expr) -> bool:
     """Whether reading it again costs no more than reading a copy."""
     return isinstance((integers(x) or (x,))[0], Load | Literal)
 
 
 class Program:
+    #: The number of leading axes that count a tensor's pieces.
+    pinned = 0
+
     def __init__(self, cpu: Cpu) -> None:
-        self.cpu, self.kernels = cpu, list[Nest]()
+        self.cpu, self.kernels = cpu, list[Nest | Chain]()
+        #: Operands that were stored for one product and may serve others, by their source and its new form.
+        self.copies: dict[tuple[Expr, object], Load] = {}
+
+    def _allocate(self, shape: Shape, dtype: str, innermost: int, margin: Margin | None) -> Load:
+        return allocate(shape, dtype, innermost, margin)
 
     def write(self, stores: Sequence[Store]) -> None:
-        self.kernels.append(Nest(stores, self.cpu))
+        self.kernels.append(Nest(stores, self.cpu, self.pinned))
 
     def _plan(
         self, parts: Sequence[Expr], axis: int, innermost: int | None, margin: Margin | None
@@ -46,12 +61,12 @@ class Program:
         if innermost is None and margin and first.dtype == BYTE:
             innermost = CHANNELS  # as an integer layer reads it
         # Among equals, a map's channels come first.
-        free = sorted(range(len(shape)), key=lambda one: (len(shape) != 4 or one != CHANNELS, -one))
+        free = sorted(range(self.pinned, len(shape)), key=lambda one: (len(shape) != 4 or one != CHANNELS, -one))
         options = []
         for last in [one for one in free if shape[one] > 1] or [-1] if innermost is None else [innermost]:
-            whole = allocate(shape, first.dtype, last, margin)
+            whole = self._allocate(shape, first.dtype, last, margin)
             places = (whole.at(axis, slice(start, end)) for start, end in pairwise([0, *ends]))
-            options.append((whole, [Nest([store], self.cpu) for store in zip(places, parts, strict=True)]))
+            options.append((whole, [Nest([one], self.cpu, self.pinned) for one in zip(places, parts, strict=True)]))
         least = min(costs := [sum(nest.cycles for nest in nests) for _, nests in options])
         enough = least + min(least, math.prod(shape)) / 10
         return next(option for option, cost in zip(options, costs, strict=True) if cost <= enough)
@@ -70,6 +85,15 @@ class Program:
 
     def store(self, x: Expr, innermost: int | None = None, margin: Margin | None = None) -> Load:
         return self.join([x], 0, innermost, margin)
+
+    def copy(self, x: Expr, innermost: int | None = None) -> Load:
+        """For a product that reads `x` many times. Several may share it."""
+        if (x, innermost) not in self.copies:
+            layout = self._plan([x], 0, innermost, None)[0]
+            last = min(range(len(x.shape)), key=lambda axis: (x.shape[axis] == 1, np.ptp(layout.tables[axis][:2])))
+            self.copies[x, innermost] = spaced(x.shape, x.dtype, last)
+            self.write([(self.copies[x, innermost], x)])
+        return self.copies[x, innermost]
 
     def settle(self, x: Expr, margin: Margin | None = None) -> Expr:
         """`x`, for reading more than once. Integers stay integers."""
@@ -99,6 +123,23 @@ class Program:
                     before, after = pads[axis - 2 :: 2]
                     tables[axis] = np.arange(edge - before, edge + x.shape[axis] + after) * (tables[axis][0] // edge)
         return view(x.buffer, x.dtype, tables)
+
+
+class Piecewise(Program):
+    """Kernels for a `Chain`. What they store lasts only while one piece is worked on."""
+
+    def __init__(self, cpu: Cpu, pieces: Shape) -> None:
+        super().__init__(cpu)
+        self.pieces, self.pinned = pieces, len(pieces)
+
+    def _allocate(self, shape: Shape, dtype: str, innermost: int, margin: Margin | None) -> Load:
+        own = allocate(shape[self.pinned :], dtype, innermost % len(shape) - self.pinned)
+        return view(
+            Buffer(own.buffer.size, private=True), dtype, [*(np.zeros(n, int) for n in self.pieces), *own.tables]
+        )
+
+    def chain(self) -> Chain:
+        return Chain(math.prod(self.pieces), [work for work in self.kernels if isinstance(work, Nest)])
 
 
 def _can_pad(x: Load, needed: Margin | None, innermost: int | None) -> bool:

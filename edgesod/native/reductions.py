@@ -31,10 +31,16 @@ def _for_each(program: Program, summary: Expr, x: Expr) -> Expr:
     return moves.spread(program.store(summary), x.shape)
 
 
-def softmax(program: Program, x: Expr, axis: int) -> Expr:
+def softmax_parts(program: Program, x: Expr, axis: int) -> tuple[Expr, Expr]:
+    """The powers, and what each row of them is multiplied by."""
     x = program.settle(x)
     powers = program.store(exp(x - _for_each(program, over(program, "max", x, [axis]), x)))
-    return powers * _for_each(program, apply("div", 1.0, over(program, "add", powers, [axis])), x)
+    return powers, program.store(apply("div", 1.0, over(program, "add", powers, [axis])))
+
+
+def softmax(program: Program, x: Expr, axis: int) -> Expr:
+    powers, factors = softmax_parts(program, x, axis)
+    return powers * moves.spread(factors, x.shape)
 
 
 def standardise(program: Program, x: Expr, axes: Sequence[int], epsilon: float) -> Expr:

@@ -1,7 +1,7 @@
-"""An integer convolution with fewer multiplications, by Winograd's minimal filters. The sums stay exact.
+"""An integer convolution with fewer multiplications, by a minimal filter along each axis. The sums stay exact.
 
-Along an axis with t taps, n outputs are A·((G·taps) ⊙ (B·inputs)): n + t − 1 products in place of n·t. G is scaled to
-whole numbers, so the factors fit 16 bits. Without VNNI, x86 multiplies those nearly as quickly as bytes.
+The map is cut into tiles. One kernel transforms their inputs, a second multiplies a matrix for each place of a tile,
+and a third transforms the sums. The factors fit 16 bits, which x86 without VNNI multiplies nearly as fast as bytes.
 """
 
 import math
@@ -13,95 +13,99 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edgesod.native.expressions import SHORT, WORD, Expr, Load, apply, fold
-from edgesod.native.program import CHANNELS, Program, allocate
-from edgesod.native.windows import Windows, in_words, kernel_for
+from edgesod.native import moves
+from edgesod.native.expressions import ITEM, SHORT, WORD, Buffer, Expr, Load, apply, fold, known, view
+from edgesod.native.filters import Filter, Transform, filters
+from edgesod.native.loops import PANEL, Chain, Nest
+from edgesod.native.program import CHANNELS, Program
+from edgesod.native.windows import Windows
+from edgesod.runtime.executable import ALIGNMENT
 
-#: With fewer channels, the transforms cost more than the products that they save: for the best filter, and for all.
-MIN_CHANNELS, MANY_CHANNELS = 16, 64
-#: On a smaller map, reading the larger weights costs more.
-MIN_PIXELS = 256
-Transform = Callable[..., list[Expr]]
-
-
-def _six_inputs(a: Expr, b: Expr, c: Expr, d: Expr, e: Expr, f: Expr) -> list[Expr]:
-    even, odd, near_even, near_odd = e - c * 4, d - b * 4, e - c, d - b
-    middle = [even + odd, even - odd, near_even + near_odd * 2, near_even - near_odd * 2]
-    return [(a - c) * 4 + near_even, *middle, f - d - near_odd * 4]
-
-
-def _four_outputs(a: Expr, b: Expr, c: Expr, d: Expr, e: Expr, f: Expr) -> list[Expr]:
-    even, odd, far_even, far_odd = b + c, b - c, d + e, d - e
-    return [a + even + far_even, odd + far_odd * 2, even + far_even * 4, odd + far_odd * 8 + f]
-
-
-@dataclass(frozen=True)
-class Filter:
-    outputs: int
-    #: G times `gain`, then B and A.
-    taps: Sequence[Sequence[int]]
-    gain: int
-    before: Transform
-    after: Transform
-
-
-def _six_taps(count: int) -> list[list[int]]:
-    """The taps as a polynomial at 0, ±1, ±2 and infinity."""
-    rows = [[factor * point**power for power in range(count)] for point, factor in _POINTS]
-    return [*rows, [0] * (count - 1) + [24]]
-
-
-_POINTS = ((0, 6), (1, -4), (-1, -4), (2, 1), (-2, 1))
-FOUR = Filter(4, _six_taps(3), 24, _six_inputs, _four_outputs)
-FIVE_TAPS = Filter(
-    2, _six_taps(5), 24, _six_inputs, lambda a, b, c, d, e, f: [a + b + c + d + e, (d - e) * 2 + b - c + f]
-)
-TWO = Filter(
-    2,
-    [[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]],
-    2,
-    lambda a, b, c, d: [a - c, b + c, c - b, b - d],
-    lambda a, b, c, d: [a + b + c, b - c - d],
-)
+#: In cycles: for each product of bytes and of shorts, for each number that a transform handles, and for each weight.
+BYTES, SHORTS, TRANSFORM, WEIGHT = 1 / 32, 1 / 24, 0.3, 0.3
+#: A piece's transformed inputs and sums take about this many bytes, or else as many as the weights.
+PIECE = 1 << 17
+#: The tiles of a matrix product that stay in registers.
+ROWS = 6
 
 
 @dataclass(frozen=True)
 class Tiling:
     """A filter along one axis. A tile's rows lie `step` apart, from one of the `starts`."""
 
-    axis: int
     filter: Filter
     starts: NDArray[Any]
     step: int
 
-    def part(self, x: Load, index: int) -> Load:
-        return x.at(self.axis, self.starts + index * self.step)
+    def at(self, index: int) -> NDArray[Any]:
+        return self.starts + index * self.step
 
 
-def _tiling(windows: Windows, axis: int, own: Filter) -> Tiling | None:
-    """None if the filter does not fit, or if its last tiles overlap so much that it saves little."""
-    side, taps, step = windows.shape[axis], windows.taps[axis - 2], windows.dilations[axis - 2]
-    if taps != len(own.taps[0]) or windows.strides[axis - 2] > 1 or side // step < own.outputs:
-        return None
-    runs = [np.arange(first, side, step) for first in range(step)]
-    starts = [run[min(at, len(run) - own.outputs)] for run in runs for at in range(0, len(run), own.outputs)]
-    return Tiling(axis, own, np.sort(starts), step) if len(starts) * len(own.taps) < 0.72 * taps * side else None
-
-
-def choose(kernel: NDArray[Any], offsets: NDArray[Any], windows: Windows) -> list[Tiling]:
-    """The tilings that pay. Sums may wrap around on the way, but the last must fit 32 bits."""
-    channels, largest = min(kernel.shape[:2]), (255 * np.abs(kernel, dtype=int).sum((1, 2, 3)) + np.abs(offsets)).max()
-    if windows.group > 1 or channels < MIN_CHANNELS or math.prod(windows.shape) < MIN_PIXELS * len(kernel):
-        return []
-    filters = [(2, FOUR), (2, FIVE_TAPS), (3, TWO)] if channels >= MANY_CHANNELS else [(2, FOUR)]
-    tilings = [tiling for axis, own in filters if (tiling := _tiling(windows, axis, own))]
-    while tilings and largest * gain(tilings) >= 2**31:
-        tilings.pop()
+def _tilings(windows: Windows, axis: int) -> list[Tiling]:
+    """The last tile of each run overlaps the one before it if it must."""
+    side, step = windows.shape[axis + 2], windows.dilations[axis]
+    runs, tilings = [np.arange(first, side, step) for first in range(step)], []
+    for own in filters(windows.taps[axis]):
+        if own.outputs <= max(side // step, 1):
+            starts = [run[min(at, len(run) - own.outputs)] for run in runs for at in range(0, len(run), own.outputs)]
+            tilings.append(Tiling(own, np.sort(starts), step))
     return tilings
 
 
-def gain(tilings: Sequence[Tiling]) -> int:
-    return math.prod(one.filter.gain for one in tilings)
+@dataclass(frozen=True)
+class Method:
+    rows: Tiling
+    columns: Tiling
+    #: For each product, output and input.
+    weights: NDArray[np.int16]
+    #: Each product's place in the tile. A place whose weights outgrow 16 bits has several, which share them out.
+    places: Sequence[int]
+    #: For each place, the part of G that would not have fitted 16 bits. It multiplies the sums.
+    factors: Sequence[int]
+
+    @property
+    def gain(self) -> int:
+        """What is left of the filters': the odd part comes off exactly, by its inverse modulo 2³²."""
+        return _even_part(self.rows.filter.gain * self.columns.filter.gain)
+
+
+def _even_part(gain: int) -> int:
+    return gain & -gain
+
+
+def _method(kernel: NDArray[Any], rows: Tiling, columns: Tiling) -> Method:
+    mixing = np.kron(rows.filter.rows, columns.filter.rows).astype(np.float32)
+    weights = (mixing @ kernel.reshape(-1, mixing.shape[1]).T.astype(np.float32)).reshape(-1, *kernel.shape[:2])
+    factors = np.kron(rows.filter.factors, columns.filter.factors)
+    early = np.where(np.abs(mixing).sum(1) * 128 * np.abs(factors) < 2**15, factors, 1)
+    shares, places = [], []
+    for place, own in enumerate(weights):
+        own = own.astype(np.int32) * int(early[place])
+        count = int(np.abs(own).max()) // (2**15 - 1) + 1
+        shares += [((own + share) // count).astype(np.int16) for share in range(count)]
+        places += [place] * count
+    return Method(rows, columns, np.array(shares), places, (factors // early).tolist())
+
+
+def choose(kernel: NDArray[Any], offsets: NDArray[Any], windows: Windows) -> Method | None:
+    """The quickest, if any beats the plain sum. Sums may wrap around on the way, but the last must fit 32 bits."""
+    if windows.group > 1 or max(windows.strides) > 1:
+        return None
+    (outputs, inputs), (batch, _, *sides) = kernel.shape[:2], windows.shape
+
+    def cycles(pair: Sequence[Tiling]) -> float:
+        places, tiles = math.prod(len(one.filter.rows) for one in pair), math.prod(len(one.starts) for one in pair)
+        each = inputs * outputs * SHORTS + (max(inputs, 16) + 2 * max(outputs, 8)) * TRANSFORM
+        return places * (batch * tiles * each + inputs * outputs * WEIGHT)
+
+    plain = kernel.size * (batch * math.prod(sides) * BYTES + WEIGHT / 2)
+    for pair in sorted(product(_tilings(windows, 0), _tilings(windows, 1)), key=cycles):
+        if cycles(pair) >= plain:
+            break
+        extremes = (255 * kernel.clip(*bounds).sum((1, 2, 3), int) + offsets for bounds in ((None, 0), (0, None)))
+        if np.abs(list(extremes)).max() * _even_part(math.prod(one.filter.gain for one in pair)) < 2**31:
+            return _method(kernel, *pair)
+    return None
 
 
 def _across(parts: Sequence[Expr], sides: Sequence[int], transforms: Sequence[Transform]) -> list[Expr]:
@@ -112,40 +116,69 @@ def _across(parts: Sequence[Expr], sides: Sequence[int], transforms: Sequence[Tr
     return list(grid.ravel())
 
 
-def _parts(x: Load, tilings: Sequence[Tiling], counts: Sequence[int]) -> list[Load]:
-    """Each place of a tile, over all tiles."""
-    parts = [x]
-    for tiling, count in zip(tilings, counts, strict=True):
-        parts = [tiling.part(one, index) for one in parts for index in range(count)]
-    return parts
+def _places(x: Load, method: Method, sides: Sequence[int], tiles: NDArray[Any]) -> list[Load]:
+    """Each place of a tile, as those `tiles` by channels. The map's rows and columns have even strides."""
+    places = []
+    for row, column in product(*map(range, sides)):
+        table = moves.joined([x.tables[0], x.tables[2][method.rows.at(row)], x.tables[3][method.columns.at(column)]])
+        places.append(view(x.buffer, x.dtype, [table[tiles], x.tables[CHANNELS]]))
+    return places
 
 
-def convolve(
-    program: Program,
-    padded: Load,
-    kernel: NDArray[Any],
-    windows: Windows,
-    tilings: Sequence[Tiling],
-    finish: Callable[[Expr], Expr],
-    target: Load,
-) -> None:
-    """Write `finish` of the sums, which are `gain` times too large, to `target`."""
-    filters = [one.filter for one in tilings]
-    sides = [len(one.taps) for one in filters]
-    shorts = [apply("convert", part, dtype=SHORT) for part in _parts(padded, tilings, sides)]
-    factors = _across(shorts, sides, [one.before for one in filters])
-    stored = [allocate(factor.shape, SHORT, CHANNELS) for factor in factors]
-    program.write(list(zip(stored, factors, strict=True)))
+def _between(dtype: str, places: int, pieces: int, tiles: int, channels: int) -> Load:
+    """By piece, place, tile and channel. The places lie an odd number of cache lines apart, so they share no set."""
+    item = ITEM[dtype].itemsize
+    apart = (-(-tiles * channels * item // ALIGNMENT) | 1) * ALIGNMENT
+    steps = zip((pieces, places, tiles, channels), (0, apart, channels * item, item), strict=True)
+    return view(Buffer(places * apart, private=pieces > 1), dtype, [np.arange(side) * step for side, step in steps])
 
-    places, weights = _parts(target, tilings, [one.outputs for one in filters]), kernel.astype(np.float32)
-    taps = list(windows.taps)
-    for tiling in tilings:
-        taps[tiling.axis - 2] = 1
-    rest, sums = replace(windows, shape=places[0].shape, taps=taps), []
-    for factor, rows in zip(stored, product(*(one.taps for one in filters)), strict=True):
-        mixed, words = weights, replace(rest.inputs(factor, 2), dtype=WORD)
-        for tiling, row in zip(tilings, rows, strict=True):
-            mixed = np.expand_dims(np.moveaxis(mixed, tiling.axis, -1) @ np.array(row, np.float32), tiling.axis)
-        sums.append(fold("shorts", 4, words, kernel_for(words, in_words(mixed.astype(np.int16)))))
-    results = _across(sums, sides, [one.after for one in filters])
-    program.write([(place, finish(total)) for place, total in zip(places, results, strict=True)])
+
+def _by_place(x: Load) -> list[Load]:
+    tiles = moves.joined([x.tables[0], x.tables[2]])
+    return [view(x.buffer, x.dtype, [tiles + place, x.tables[3]]) for place in x.tables[1]]
+
+
+def _cut(count: int, method: Method) -> tuple[int, int]:
+    """The number of pieces, and of tiles in each. A small map stays whole if each would read many weights."""
+    (places, outputs, inputs), size = method.weights.shape, method.weights.nbytes
+    wanted = max(PIECE, size) / (places * (2 * inputs + 4 * outputs))
+    if count < ROWS or (size > PANEL and count < 2 * wanted):
+        return 1, count
+
+    def steps(pieces: int) -> float:
+        return pieces * (math.ceil(count / pieces / ROWS) + 0.2)
+
+    pairs = math.ceil(count / wanted / 2)
+    pieces = min(range(2 * pairs, 4 * pairs + 1, 2), key=steps)
+    return pieces, math.ceil(count / pieces)
+
+
+def convolve(program: Program, padded: Load, method: Method, finish: Callable[[Expr], Expr], target: Load) -> None:
+    """Write `finish` of the sums, which are `method.gain` times too large, to `target`."""
+    pair, (places, outputs, inputs) = (method.rows.filter, method.columns.filter), method.weights.shape
+    count = target.shape[0] * len(method.rows.starts) * len(method.columns.starts)
+    sides, (pieces, each) = [len(one.rows) for one in pair], _cut(count, method)
+    tiles = np.arange(pieces * each).clip(max=count - 1)
+    factors, sums = (_between(dtype, places, pieces, each, side) for dtype, side in ((SHORT, inputs), (WORD, outputs)))
+
+    shorts = [apply("convert", part, dtype=SHORT) for part in _places(padded, method, sides, tiles)]
+    transformed = _across(shorts, sides, [one.before for one in pair])
+
+    words = replace(moves.take(factors, 3, np.arange(0, inputs, 2)), dtype=WORD)
+    weights = known(np.pad(method.weights, [(0, 0), (0, 0), (0, inputs % 2)]).view(np.int32), WORD)
+    shape = (*sums.shape, words.shape[3])
+    products = fold("shorts", 4, moves.spread(words, shape, [0, 1, 2, 4]), moves.spread(weights, shape, [1, 3, 4]))
+
+    totals = dict[int, Expr]()
+    for place, share in zip(method.places, _by_place(sums), strict=True):
+        totals[place] = totals[place] + share if place in totals else share
+    scaled = [totals[place] * factor if factor != 1 else totals[place] for place, factor in enumerate(method.factors)]
+    inverse = pow(pair[0].gain * pair[1].gain // method.gain, -1, 2**32)
+    results = [finish(x * inverse if inverse > 1 else x) for x in _across(scaled, sides, [one.after for one in pair])]
+    stages = [
+        [(own, transformed[place]) for own, place in zip(_by_place(factors), method.places, strict=True)],
+        [(sums, products)],
+        list(zip(_places(target, method, [one.outputs for one in pair], tiles), results, strict=True)),
+    ]
+    nests = [Nest(stores, program.cpu, pinned=int(pieces > 1)) for stores in stages]
+    program.kernels += [Chain(pieces, nests)] if pieces > 1 else nests

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 #: Changes whenever code that was compiled earlier would no longer run.
-VERSION = 1
-#: The regions of memory that an operand can lie in.
-SCRATCH, CONSTANTS, IMAGE, MAPS = range(4)
+VERSION = 2
+#: The regions of memory that an operand can lie in. Each thread has a private one.
+SCRATCH, CONSTANTS, IMAGE, MAPS, PRIVATE = range(5)
 #: A cache line, in bytes and in counters. The threads share a line that names the current kernel, or says that all
 #: are finished, and then a line for each kernel and thread.
 ALIGNMENT, LINE, FINISHED = 64, 8, -1
@@ -39,6 +39,7 @@ class Executable:
     #: The offset, length in words and word of each stretch of scratch that must be filled once.
     fills: Sequence[Sequence[int]]
     scratch: int
+    private: int
     steps: int
     input_shape: Sequence[int]
     output_shape: Sequence[int]

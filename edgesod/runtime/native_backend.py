@@ -10,12 +10,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgesod.data.images import Floats
-from edgesod.runtime.executable import ENTRY, FINISHED, LINE, Bytes, Executable, aligned, llvm
+from edgesod.runtime.executable import (
+    CONSTANTS,
+    ENTRY,
+    FINISHED,
+    IMAGE,
+    LINE,
+    MAPS,
+    PRIVATE,
+    SCRATCH,
+    Bytes,
+    Executable,
+    aligned,
+    llvm,
+)
 from edgesod.runtime.helper import beside
 from edgesod.runtime.onnx_backend import check_shape
 
 #: Each thread looks at every other's share of each kernel, so there is a limit to how many share an image.
 MAX_THREADS = 16
+
+Addresses = NDArray[np.int64]
 
 _libraries = itertools.count()
 
@@ -26,13 +41,30 @@ def _linker() -> Any:
     return llvm().create_lljit_compiler(use_jit_link=True)
 
 
+def _workspace(executable: Executable, threads: int) -> tuple[Bytes, Addresses]:
+    """Scratch, and each thread's operands. The threads' private regions follow the scratch."""
+    scratch = aligned(executable.scratch + threads * executable.private)
+    for offset, length, word in executable.fills:
+        scratch[offset : offset + 4 * length].view(np.int32)[:] = word
+    bases, (regions, offsets) = np.zeros((threads, PRIVATE + 1), np.int64), np.array(executable.operands).T
+    bases[:, SCRATCH], bases[:, CONSTANTS] = scratch.ctypes.data, executable.constants.ctypes.data
+    bases[:, PRIVATE] = bases[:, SCRATCH] + executable.scratch + np.arange(threads) * executable.private
+    return scratch, np.ascontiguousarray(bases[:, regions] + offsets)
+
+
 class NativeBackend:
     """Any number of callers may use one at once. The result does not depend on the number of `threads`."""
 
     def __init__(self, executable: Executable, threads: int) -> None:
         self._executable, self.input_shape = executable, tuple(executable.input_shape)
-        self._threads, self._idle = min(threads, MAX_THREADS), list[Bytes]()
-        self._regions, self._offsets = np.array(executable.operands).T
+        self._threads, self._idle = min(threads, MAX_THREADS), list[tuple[Bytes, Addresses]]()
+        self._new_workspace = partial(_workspace, executable, self._threads)
+        #: The operands that lie in each call's own arrays: their number, whether it is in the maps, and their offset.
+        self._moving = [
+            (number, region == MAPS, offset)
+            for number, (region, offset) in enumerate(executable.operands)
+            if region in (IMAGE, MAPS)
+        ]
         builder = llvm().JITLibraryBuilder().add_object_img(executable.code).add_current_process().export_symbol(ENTRY)
         self._library = builder.link(_linker(), f"edgesod{next(_libraries)}")
         self._entry = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 2)(self._library[ENTRY])
@@ -43,24 +75,20 @@ class NativeBackend:
         narrow._threads = 1
         return narrow
 
-    def _scratch(self) -> Bytes:
-        try:
-            return self._idle.pop()
-        except IndexError:
-            scratch = aligned(self._executable.scratch)
-        for offset, length, word in self._executable.fills:
-            scratch[offset : offset + 4 * length].view(np.int32)[:] = word
-        return scratch
-
-    def _run(self, operands: NDArray[np.int64], state: NDArray[np.int64], thread: int) -> None:
-        self._entry(operands.ctypes.data, state.ctypes.data, thread, self._threads)
+    def _run(self, operands: Addresses, state: NDArray[np.int64], thread: int) -> None:
+        self._entry(operands[thread].ctypes.data, state.ctypes.data, thread, self._threads)
 
     def __call__(self, batch: Floats) -> Floats:
         check_shape(self, batch)
         executable, batch = self._executable, np.ascontiguousarray(batch, np.float32)
-        maps, scratch = np.empty(executable.output_shape, np.float32), self._scratch()
-        bases = np.array([region.ctypes.data for region in (scratch, executable.constants, batch, maps)])
-        operands = bases[self._regions] + self._offsets
+        try:
+            _, operands = workspace = self._idle.pop()
+        except IndexError:
+            _, operands = workspace = self._new_workspace()
+        maps = np.empty(executable.output_shape, np.float32)
+        bases = batch.ctypes.data, maps.ctypes.data
+        for number, is_result, offset in self._moving:
+            operands[:, number] = bases[is_result] + offset
         state = aligned(8 * LINE * (1 + executable.steps * self._threads)).view(np.int64)
         try:
             for thread in range(1, self._threads):
@@ -68,5 +96,5 @@ class NativeBackend:
             self._run(operands, state, 0)
         finally:
             state[0] = FINISHED  # or a helper would wait for ever if this thread was interrupted
-        self._idle.append(scratch)
+        self._idle.append(workspace)
         return maps

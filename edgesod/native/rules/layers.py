@@ -1,9 +1,11 @@
 """Operators that sum or compare many elements."""
 
 import numpy as np
+import onnx_ir as ir
 
-from edgesod.graph import operand, shape
-from edgesod.native import moves, products, reductions
+from edgesod.graph import only_consumer, operand, shape
+from edgesod.native import matrices, moves, products, reductions
+from edgesod.native.attention import attend
 from edgesod.native.expressions import Expr, UnsupportedError, apply, known
 from edgesod.native.products import Rounded
 from edgesod.native.values import Call, Rule, stored_array
@@ -77,15 +79,30 @@ def _gemm(call: Call) -> Expr:
         column = moves.spread(left, (1, left.shape[1], 1, rows), [3, 1])
         layer, windows = Rounded(kernel, layer.scales, layer.bias), Windows((1, outputs, 1, rows))
         return moves.transpose(products.convolve_integers(call.program, column, layer, windows, None), [0, 2, 3, 1])
-    result = products.multiply(call.program, left, moves.transpose(call[1], [1, 0]) if call.get("transB") else call[1])
+    result = matrices.multiply(call.program, left, moves.transpose(call[1], [1, 0]) if call.get("transB") else call[1])
     return result + moves.spread(call.program.settle(call[2]), call.shape) if call.has(2) else result
+
+
+def _is_attention(node: ir.Node | None) -> bool:
+    """Whether it is a softmax of rows that only a matrix product reads. That product's rule then does both."""
+    if node is None or node.op_type != "Softmax" or (after := only_consumer(node.outputs[0])) is None:
+        return False
+    own = shape(node.outputs[0])
+    if after.op_type != "MatMul" or after.inputs[1] is node.outputs[0] or len(own) < 2:
+        return False
+    return node.attributes.get_int("axis", -1) in (-1, len(own) - 1) and shape(after.outputs[0])[:-1] == own[:-1]
+
+
+def _softmax(call: Call) -> Expr:
+    return call[0] if _is_attention(call.node) else reductions.softmax(call.program, call[0], call.get("axis", -1))
 
 
 def _matmul(call: Call) -> Expr:
     left, right = call.operands()
     left = moves.reshape(left, (1, *left.shape)) if len(left.shape) == 1 else left
     right = moves.reshape(right, (*right.shape, 1)) if len(right.shape) == 1 else right
-    return products.multiply(call.program, left, right)
+    combine = attend if _is_attention(operand(call.node, 0).producer()) else matrices.multiply
+    return combine(call.program, left, right)
 
 
 def _axes(call: Call) -> list[int]:
@@ -131,7 +148,7 @@ RULES: dict[str, Rule] = {
     "ReduceMax": lambda call: reductions.over(call.program, "max", call[0], _axes(call)),
     "ReduceMin": lambda call: reductions.over(call.program, "min", call[0], _axes(call)),
     "ReduceL2": _length,
-    "Softmax": lambda call: reductions.softmax(call.program, call[0], call.get("axis", -1)),
+    "Softmax": _softmax,
     "LayerNormalization": _normalise_layer,
     "InstanceNormalization": _normalise_planes,
     "BatchNormalization": _normalise_batch,

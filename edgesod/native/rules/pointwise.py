@@ -7,7 +7,7 @@ from functools import partial, reduce
 import onnx_ir as ir
 
 from edgesod.native import moves
-from edgesod.native.arithmetic import arctangent, dequantize, erf, exp, integers, quantize, sigmoid, sine
+from edgesod.native.arithmetic import arctangent, dequantize, erf, exp, gelu, integers, quantize, sigmoid, sine
 from edgesod.native.expressions import BYTE, FLOAT, Expr, Literal, Reduce, UnsupportedError, apply, walk
 from edgesod.native.values import Call, Rule, grid_of
 
@@ -28,6 +28,13 @@ def _each(function: Callable[..., Expr]) -> Rule:
     return rule
 
 
+def _times(x: Expr, factor: Expr) -> Expr:
+    """Integers stay integers, on another grid."""
+    if (behind := integers(x)) and isinstance(factor, Literal):
+        return dequantize(behind[0], behind[1] * factor.value, behind[2])
+    return x * factor
+
+
 def _power(x: Expr, exponent: Expr) -> Expr:
     if isinstance(exponent, Literal) and exponent.value in (1, 2, 3, 4):
         return reduce(Expr.__mul__, [x] * int(exponent.value))
@@ -37,7 +44,7 @@ def _power(x: Expr, exponent: Expr) -> Expr:
 def _gelu(x: Expr, approximate: str) -> Expr:
     if approximate == "tanh":
         return x * sigmoid((x * x * 0.044715 + 1.0) * x * math.sqrt(8 / math.pi))
-    return x * (erf(x * math.sqrt(0.5)) * 0.5 + 0.5)
+    return gelu(x)
 
 
 def _hard_sigmoid(x: Expr, slope: float = 1 / 6, offset: float = 0.5) -> Expr:
@@ -69,13 +76,14 @@ def _dequantize(call: Call) -> Expr:
 
 
 _PLAIN = {
-    **{"Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "And": "mul", "Or": "max", "Abs": "fabs"},
+    **{"Add": "add", "Sub": "sub", "Div": "div", "And": "mul", "Or": "max", "Abs": "fabs"},
     **{"Less": "less", "LessOrEqual": "at most", "Equal": "equal", "Where": "where", "Round": "roundeven"},
     **{name: name.lower() for name in ("Sqrt", "Log", "Tanh", "Floor", "Ceil")},
 }
 
 RULES: dict[str, Rule] = {
     **{name: _each(partial(apply, op)) for name, op in _PLAIN.items()},
+    "Mul": _each(_times),
     "Max": _each(lambda *args: reduce(partial(apply, "max"), args)),
     "Min": _each(lambda *args: reduce(partial(apply, "min"), args)),
     "Greater": _each(lambda left, right: apply("less", right, left)),
