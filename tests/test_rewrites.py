@@ -211,3 +211,24 @@ def test_a_large_kernel_folds_into_the_doubling_before_it(side, corners, fires):
 def test_large_attention_runs_in_chunks_on_the_cpu(function, side, chunks):
     model, _ = rewritten(Function(lambda x: function(x.flatten(2).mT[:, None])), 1, 4, side, side)
     assert [op_types(lowered(model, target).judged).count("Softmax") for target in ("cpu", "jetson")] == [chunks, 1]
+
+
+def _windows(x, pads=(0, 0, 0, 3, 0, 1), **how):
+    return F.pad(x, pads, **how).unflatten(1, (2, -1)).transpose(1, 3).flatten(0, 1)
+
+
+@pytest.mark.parametrize(
+    ("before", "saved"),
+    [
+        (_windows, 6 * 10 - 5 * 7),
+        (lambda x: F.pad(x, (0, 0, 2, 1)), 5 * 3),
+        (lambda x: _windows(x, value=0.5), 0),
+        (lambda x: _windows(x[..., :5], (1, 2, 0, 3, 0, 1)), 0),
+        (lambda x: F.pad(x, (0, 0, 1, 1), mode="replicate"), 0),
+        (lambda x: F.pad(x, (0, 0, 0, 1)).mT, 0),
+        (lambda x: _windows(x).mT.reshape(-1, 8), 0),
+    ],
+)
+def test_a_linear_layer_skips_rows_of_zeros(before, saved):
+    net = Function(lambda x, layer: layer(before(x)).reshape(2, 1, -1, 12), layer=nn.Linear(8, 12))
+    assert rewritten(net, 2, 5, 7, 8)[1]["multiply_before_padding"]["macs"] == 2 * saved * 8 * 12

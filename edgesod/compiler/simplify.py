@@ -17,6 +17,7 @@ from edgesod.compiler.halve_real_spectra import halve_real_spectra
 from edgesod.compiler.lower_dynamic_conv import lower_dynamic_conv
 from edgesod.compiler.merge_duplicates import merge_duplicates
 from edgesod.compiler.merge_parallel import merge_parallel
+from edgesod.compiler.multiply_before_padding import multiply_before_padding
 from edgesod.graph import macs, shape
 from edgesod.ops import fft
 
@@ -31,6 +32,7 @@ PASSES: tuple[Callable[[ir.Model], None], ...] = (
     fold_chains,
     convolve_before_upsampling,
     fold_upsampling,
+    multiply_before_padding,
     halve_real_spectra,
     lower_dynamic_conv,
 )

@@ -71,6 +71,11 @@ class Program:
         enough = least + min(least, math.prod(shape)) / 10
         return next(option for option, cost in zip(options, costs, strict=True) if cost <= enough)
 
+    def _innermost(self, x: Expr) -> int:
+        """In the layout that is quickest to write."""
+        tables = self._plan([x], 0, None, None)[0].tables
+        return min(range(len(tables)), key=lambda axis: (x.shape[axis] == 1, np.ptp(tables[axis][:2])))
+
     def cycles(self, x: Expr, innermost: int | None = None) -> float:
         """What `store` would cost."""
         return self._plan([x], 0, innermost, None)[1][0].cycles
@@ -89,11 +94,20 @@ class Program:
     def copy(self, x: Expr, innermost: int | None = None) -> Load:
         """For a product that reads `x` many times. Several may share it."""
         if (x, innermost) not in self.copies:
-            layout = self._plan([x], 0, innermost, None)[0]
-            last = min(range(len(x.shape)), key=lambda axis: (x.shape[axis] == 1, np.ptp(layout.tables[axis][:2])))
-            self.copies[x, innermost] = spaced(x.shape, x.dtype, last)
+            self.copies[x, innermost] = spaced(x.shape, x.dtype, self._innermost(x) if innermost is None else innermost)
             self.write([(self.copies[x, innermost], x)])
         return self.copies[x, innermost]
+
+    def framed(self, x: Expr, around: Sequence[Sequence[int]], fill: float) -> Load:
+        """`x` with that many of `fill` before and after it, along each axis."""
+        sides = tuple(side + sum(ends) for side, ends in zip(x.shape, around, strict=True))
+        inside = whole = allocate(sides, x.dtype, self._innermost(x))
+        for axis, (before, _) in enumerate(around):
+            if len(rim := np.delete(np.arange(sides[axis]), own := slice(before, before + x.shape[axis]))):
+                self.write([(edge := inside.at(axis, rim), Literal(x.dtype, edge.shape, fill))])
+            inside = inside.at(axis, own)
+        self.write([(inside, x)])
+        return whole
 
     def settle(self, x: Expr, margin: Margin | None = None) -> Expr:
         """`x`, for reading more than once. Integers stay integers."""

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from edgesod.graph import shape
 from edgesod.native import moves, reductions
 from edgesod.native.arithmetic import dequantize, quantize
-from edgesod.native.expressions import FLOAT, Expr, Literal, UnsupportedError
+from edgesod.native.expressions import FLOAT, Expr, UnsupportedError
 from edgesod.native.values import Call, Rule
 
 
@@ -49,17 +49,13 @@ def _concat(call: Call) -> Expr:
 
 
 def _pad(call: Call) -> Expr:
-    x, mode = call[0], call.get("mode", "constant")
+    x, mode, around = call[0], call.get("mode", "constant"), [(0, 0)] * len(call.shape)
     axes = call.array(3).tolist() if call.has(3) else range(len(x.shape))
     for axis, pads in zip(axes, call.array(1).reshape(2, -1).T, strict=True):
-        axis, (cut, added) = axis % len(x.shape), (np.maximum(sign * pads, 0).tolist() for sign in (-1, 1))
-        kept = np.arange(cut[0], x.shape[axis] - cut[1])
+        cut, added = (np.maximum(sign * pads, 0).tolist() for sign in (-1, 1))
+        kept, around[axis] = np.arange(cut[0], x.shape[axis] - cut[1]), added
         x = _taken(call, x, axis, kept if mode == "constant" else np.pad(kept, added, mode))
-        if mode == "constant" and any(added):
-            fill = call.array(2).item() if call.has(2) else 0
-            before, after = (Literal(x.dtype, (*x.shape[:axis], side, *x.shape[axis + 1 :]), fill) for side in added)
-            x = call.program.join([part for part in (before, x, after) if part.shape[axis]], axis)
-    return x
+    return x if x.shape == call.shape else call.program.framed(x, around, call.array(2).item() if call.has(2) else 0)
 
 
 def _scatter(call: Call) -> Expr:
