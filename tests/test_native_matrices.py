@@ -59,6 +59,12 @@ def test_a_row_that_is_slightly_off_is_not_folded():
     assert found is None or [7] * 4 in found.rows.tolist()
 
 
+def test_a_faint_column_keeps_its_signs():
+    gains = f32(10.0 ** -(np.arange(82) % 10))
+    matrix = fourier(80, "real") * gains
+    check(lambda op, x: op("Div", op("MatMul", turned(op, x), matrix), gains), 1, 2, 80, 48, tolerance=2e-6)
+
+
 def attention(op, x, values=None, keys=None, axis=-1):
     keys = x if keys is None else op("Gather", x, np.arange(keys), axis=2)
     powers = op("Softmax", op("Mul", op("MatMul", x, turned(op, keys)), f32(3)), axis=axis)

@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-#: Relative to the largest entry: what rounding to 32 bits leaves of a symmetry.
+#: Relative to a column's largest entry: what rounding to 32 bits leaves of a symmetry.
 TOLERANCE = 2e-7
+#: Relative to the largest entry of all: what rounding to 64 bits leaves of a column of zeros.
+ZERO = 1e-11
 MAX_GROUPS = 8
 
 
@@ -53,9 +55,9 @@ def _groups(patterns: NDArray[Any]) -> list[list[int]] | None:
 
 
 def find_symmetry(matrix: NDArray[Any]) -> Symmetry | None:
-    if not 0 < (largest := np.abs(matrix).max()) < np.inf:
+    if not 0 < (largest := (reach := np.abs(matrix).max(0)).max()) < np.inf:
         return None
-    classes = _classes(unit := matrix.astype(float) / largest)
+    classes = _classes(unit := matrix.astype(float) / np.where(reach > ZERO * largest, reach, largest))
     width = max(map(len, classes))
     if not 1 < width <= MAX_GROUPS:
         return None

@@ -8,7 +8,7 @@ from edgesod.native import matrices, moves, products, reductions
 from edgesod.native.attention import attend
 from edgesod.native.expressions import Expr, UnsupportedError, apply, known
 from edgesod.native.products import Rounded
-from edgesod.native.values import Call, Rule, stored_array
+from edgesod.native.values import Call, Rule, sides, stored_array
 from edgesod.native.windows import Windows, per_output
 
 
@@ -21,10 +21,10 @@ def _windows(call: Call, taps: tuple[int, ...] | None = None) -> Windows:
     if (rank := len(call.shape) - 2) > 2 or call.get("auto_pad", "NOTSET") != "NOTSET":
         raise UnsupportedError(f"a {call.node.op_type} over volumes, or one that pads itself")
     lists = call.shape[2:], taps or call.get("kernel_shape"), call.get("strides", ()), call.get("dilations", ())
-    sides, *steps = ((1, 1, *one)[-2:] for one in lists)
+    size, *steps = ((1, 1, *one)[-2:] for one in lists)
     pads = call.get("pads", [0] * 2 * rank)
     pads = pads if rank == 2 else (0, pads[0], 0, pads[1])
-    return Windows((*call.shape[:2], *sides), steps[0], steps[1], steps[2], pads, call.get("group", 1))
+    return Windows((*call.shape[:2], *size), steps[0], steps[1], steps[2], pads, call.get("group", 1))
 
 
 def _rounded(call: Call, outputs: int) -> Rounded | None:
@@ -51,7 +51,7 @@ def _convolve_transposed(call: Call) -> Expr:
     windows, kernel = _windows(call, shape(call.node.inputs[1])[2:]), call.array(1)
     if kernel.ndim != 4 or windows.group > 1 or max(windows.dilations) > 1 or call.get("output_shape"):
         raise UnsupportedError("a ConvTranspose with groups, dilation or another rank")
-    (batch, inputs, *sides), outputs, (down, along) = call[0].shape, call.shape[1], windows.strides
+    (batch, inputs, *size), outputs, (down, along) = call[0].shape, call.shape[1], windows.strides
     reach = np.add(windows.taps, call.get("output_padding", [0, 0]))
     rows, columns = (-(-reach // windows.strides)).tolist()
     kernel = np.pad(
@@ -60,7 +60,7 @@ def _convolve_transposed(call: Call) -> Expr:
     kernel = kernel.reshape(inputs, outputs, rows, down, columns, along)[:, :, ::-1, :, ::-1].transpose(
         3, 5, 1, 0, 2, 4
     )
-    height, width = sides[0] + rows - 1, sides[1] + columns - 1
+    height, width = size[0] + rows - 1, size[1] + columns - 1
     cells = Windows((batch, down * along * outputs, height, width), (rows, columns), pads=[rows - 1, columns - 1] * 2)
     x = products.convolve(call.program, call[0], known(kernel.reshape(-1, inputs, rows, columns)), cells)
     x = moves.reshape(call.program.store(x), (batch, down, along, outputs, height, width))
@@ -87,10 +87,10 @@ def _is_attention(node: ir.Node | None) -> bool:
     """Whether it is a softmax of rows that only a matrix product reads. That product's rule then does both."""
     if node is None or node.op_type != "Softmax" or (after := only_consumer(node.outputs[0])) is None:
         return False
-    own = shape(node.outputs[0])
+    own = sides(node.outputs[0])
     if after.op_type != "MatMul" or after.inputs[1] is node.outputs[0] or len(own) < 2:
         return False
-    return node.attributes.get_int("axis", -1) in (-1, len(own) - 1) and shape(after.outputs[0])[:-1] == own[:-1]
+    return node.attributes.get_int("axis", -1) in (-1, len(own) - 1) and sides(after.outputs[0])[:-1] == own[:-1]
 
 
 def _softmax(call: Call) -> Expr:
