@@ -14,7 +14,7 @@ from helpers import cli, cli_json, contents, refusal, write_geotiff, write_scene
 from PIL import Image
 
 import edgesod
-from edgesod.runtime.onnx_backend import OnnxBackend
+from edgesod.runtime.predictor import Predictor
 
 
 def write_video(path, frames=12, rate=50):
@@ -107,8 +107,8 @@ def test_a_video_gives_every_frame_and_resumes(red_bundle, tmp_path):
 
 
 def test_a_live_source_drops_frames_and_counts_them(red_bundle, tmp_path, monkeypatch):
-    run = OnnxBackend.__call__
-    monkeypatch.setattr(OnnxBackend, "__call__", lambda self, batch: time.sleep(0.1) or run(self, batch))
+    run = Predictor.one_pass
+    monkeypatch.setattr(Predictor, "one_pass", lambda self, images: time.sleep(0.1) or run(self, images))
     result = edgesod.predict_files(red_bundle, write_video(tmp_path / "a.avi", 40, 100), tmp_path, 1, live=True)
     ((_, frames, dropped),) = (one.values() for one in result["videos"])
     assert frames + dropped == 40
