@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from typing import Any
 
@@ -32,7 +33,7 @@ class Kernel:
     #: The kernels that it calls.
     stages: Sequence["Kernel"] = ()
 
-    @property
+    @cached_property
     def name(self) -> str:
         """Kernels that differ only in their operands share one function."""
         return f"@kernel.{hashlib.sha256(self.body.encode()).hexdigest()[:24]}"

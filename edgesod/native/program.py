@@ -27,7 +27,7 @@ def allocate(shape: Shape, dtype: str, innermost: int = -1, margin: Margin | Non
 
 
 def spaced(shape: Shape, dtype: str, innermost: int) -> Load:
-    """Fresh memory whose rows lie an odd number of cache lines apart, so that a column is spread over all its sets."""
+    """Fresh memory. Rows of a multiple of four cache lines get one more, or a column would crowd into few sets."""
     axis, line = innermost % len(shape), ALIGNMENT // ITEM[dtype].itemsize
     side = shape[axis] + (0 if shape[axis] % (4 * line) else line)
     return allocate((*shape[:axis], side, *shape[axis + 1 :]), dtype, axis).at(axis, slice(shape[axis]))
