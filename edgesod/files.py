@@ -67,7 +67,7 @@ def format_header(kind: str, version: int) -> dict[str, Any]:
     return {"format": f"edgesod-{kind}", "format_version": version}
 
 
-def sha256(content: bytes) -> str:
+def sha256(content: bytes | memoryview) -> str:
     return hashlib.sha256(content).hexdigest()
 
 

@@ -11,6 +11,7 @@ from helpers import cli, contents, needs_machine_code, refusal
 
 import edgesod
 from edgesod import building
+from edgesod.bundle import Bundle
 from edgesod.data.generated import Scene
 from edgesod.runtime import prepared
 from edgesod.runtime.executable import Cpu
@@ -152,6 +153,33 @@ def test_what_is_stored_does_not_hide_a_damaged_bundle(built):
     for threads in (1, 2):
         with pytest.raises(edgesod.InputError, match="checksum"):
             edgesod.load(built, threads)
+
+
+@needs_machine_code
+def test_graphs_that_do_not_run_are_hashed_only_once_they_are_touched(copy, run, monkeypatch):
+    hashed, check = [], Bundle.check
+    monkeypatch.setattr(Bundle, "check", lambda own, name: hashed.append(name) or check(own, name))
+    assert (run(copy)[1], hashed) == (CODE, ["cpu.onnx", "cpu-plain.onnx"])
+    edgesod.build(copy, backend="cpu")
+    hashed.clear()
+    moved = copy.rename(copy.with_name("moved"))
+    assert (run(moved)[1], hashed) == (CODE, [])
+
+    before = (graph := moved / "cpu-plain.onnx").stat()
+    graph.write_bytes(graph.read_bytes()[::-1])
+    os.utime(graph, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(edgesod.InputError, match="checksum"):
+        edgesod.load(moved)
+
+
+@needs_machine_code
+@pytest.mark.parametrize("share", [0.25, 0.75])
+def test_the_signature_covers_both_halves_of_the_code(copy, run, share):
+    (path,) = copy.glob("devices/prepared/*/*")
+    content = bytearray(path.read_bytes())
+    content[int(share * len(content))] ^= 1
+    path.write_bytes(content)
+    assert run(copy)[1] == OWN
 
 
 def test_ops_are_for_tensorrt_alone(copy):

@@ -8,6 +8,7 @@ import hmac
 import os
 import secrets
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,7 @@ from edgesod.runtime.machine import describe_device
 from edgesod.runtime.onnx_backend import optimise
 
 KEY_BYTES = 32
+GRAPHS, RECEIPT = (CPU_GRAPH, PLAIN_GRAPH), "checked"
 
 
 def _folder(bundle: Bundle, name: str, *tied_to: object) -> Path:
@@ -56,11 +58,41 @@ def signing_key(create: bool = False) -> bytes:
     return key
 
 
-def _signature(key: bytes, folder: Path, content: bytes | Bytes) -> str:
-    """The folder's name is part of it, so code serves only the graph and the CPU that it was made for."""
-    signer = hmac.new(key, folder.name.encode(), "sha256")
-    signer.update(memoryview(content))
-    return signer.hexdigest()
+def _signature(folder: Path, content: Bytes, fill: Callable[[int, Bytes], None] | None = None) -> str:
+    """The folder's name is part of it, so code serves only the graph and the CPU that it was made for.
+
+    Two threads hash a half each, once `fill` has read that from its offset.
+    """
+    key, middle = signing_key(), len(content) // 2
+
+    def digest(start: int, end: int) -> str:
+        if fill:
+            fill(start, content[start:end])
+        return sha256(content[start:end].data)
+
+    second = beside(partial(digest, middle, len(content)))
+    return hmac.new(key, (folder.name + digest(0, middle) + second()).encode(), "sha256").hexdigest()
+
+
+def _read(path: Path, start: int, part: Bytes) -> None:
+    with path.open("rb") as file:
+        file.seek(start)
+        file.readinto(part.data)
+
+
+def _receipt(bundle: Bundle) -> bytes:
+    """What tells the two graphs' files from any copy or later state of them."""
+    states = ((bundle.require(name)["sha256"], (bundle.path / name).stat()) for name in GRAPHS)
+    return repr([(digest, own.st_size, own.st_ino, own.st_ctime_ns) for digest, own in states]).encode()
+
+
+def _check_graphs(bundle: Bundle) -> None:
+    """Machine code reads neither, so they are not hashed again while nothing has touched them."""
+    with suppress(OSError):
+        if (bundle.device_folder("prepared") / RECEIPT).read_bytes() == _receipt(bundle):
+            return
+    for name in GRAPHS:
+        bundle.check(name)
 
 
 def _store(path: Path, content: bytes) -> None:
@@ -74,7 +106,11 @@ def prepare(bundle: Bundle, code: Executable | None) -> None:
     """Store the code if there is any, and else ONNX Runtime's form of the graph."""
     if code:
         folder, content = _code_folder(bundle), code.to_bytes()
-        _store(folder / _signature(signing_key(create=True), folder, content), content)
+        signing_key(create=True)
+        _store(folder / _signature(folder, np.frombuffer(content, np.uint8)), content)
+        receipt = _receipt(bundle)
+        _check_graphs(bundle)
+        write_whole(folder.with_name(RECEIPT), receipt)
     else:
         content = optimise(bundle.read(CPU_GRAPH))
         _store(_graph_folder(bundle) / sha256(content), content)
@@ -84,11 +120,11 @@ def find_code(bundle: Bundle) -> Executable | None:
     """What this user compiled for this kind of CPU, if anything. A damaged bundle is refused."""
     if PLAIN_GRAPH not in bundle.manifest["files"]:
         return None
-    checked, code = beside(lambda: list(map(bundle.check, (CPU_GRAPH, PLAIN_GRAPH)))), None
+    checked, code = beside(partial(_check_graphs, bundle)), None
     for path in _stored(folder := _code_folder(bundle)):
-        with suppress(OSError), path.open("rb") as file:
-            file.readinto(content := aligned(path.stat().st_size))
-            code = Executable.from_bytes(content) if _signature(signing_key(), folder, content) == path.name else code
+        with suppress(OSError):
+            if _signature(folder, content := aligned(path.stat().st_size), partial(_read, path)) == path.name:
+                code = Executable.from_bytes(content)
     checked()
     return code
 
