@@ -8,6 +8,7 @@ from helpers import assert_close, native, noise
 
 from edgesod.graph import IR_VERSION, OPSET, Builder, serialise, tidy, typed
 from edgesod.native.compile import plan
+from edgesod.native.expressions import Apply, walk
 from edgesod.quantize.cpu_convolution import Grid, layer_constants
 from edgesod.runtime.onnx_backend import OnnxBackend
 
@@ -33,6 +34,12 @@ def check(function, *sides, tolerance=2e-5):
 
 def nests(model, cpu):
     return [nest for work in plan(model, cpu)[0].kernels for nest in getattr(work, "stages", [work])]
+
+
+def operators(model, cpu):
+    """Those of every kernel."""
+    parts = walk(*(x for nest in nests(model, cpu) for _, x in nest.stores))
+    return {part.op for part in parts if isinstance(part, Apply)}
 
 
 def integer_layer(op, x, kernel, **geometry):

@@ -52,6 +52,19 @@ class Assembler:
         self._begin(f"br label %{label}.end", f"{label}.end")
         self._known = known
 
+    def either(self, condition: str, kind: str, *bodies: Callable[[], list[str]]) -> list[str]:
+        """The values, all of that kind, of the first body if the condition holds, and else of the second."""
+        label, known, ends = f"either{len(self.lines)}", self._known, []
+        branch = f"br i1 {condition}, label %{label}.0, label %{label}.1"
+        for number, body in enumerate(bodies):
+            self._known = dict(known)
+            self._begin(branch, f"{label}.{number}")
+            ends.append([f"[{value}, %{self._block}]" for value in body()])
+            branch = f"br label %{label}"
+        self._begin(branch, label)
+        self._known = known
+        return [self.anew(f"phi {kind} {', '.join(pair)}") for pair in zip(*ends, strict=True)]
+
     def repeat(self, body: Callable[[list[str]], list[str]], carried: Sequence[tuple[str, str]] = ()) -> list[str]:
         """`body` takes the `carried` values, each a type and a start. It gives whether to go on, then their next."""
         label, before, known = f"loop{len(self.lines)}", self._block, dict(self._known)
@@ -136,7 +149,7 @@ class Assembler:
 
         def work(lanes: int, total: str, *factors: str) -> str:
             words, shorts = vector(WORD, lanes), vector(SHORT, 2 * lanes)
-            kind = vector(BYTE, 4 * lanes) if op == "bytes" else shorts
+            kind = shorts if op == "shorts" else vector(BYTE, 4 * lanes)
             args = [(kind, self(f"bitcast {words} {one} to {kind}")) for one in factors]
             if self.cpu.vnni and op == "bytes":
                 return self.call(f"x86.avx512.vpdpbusd.{32 * lanes}", words, (words, total), *args)
@@ -145,11 +158,49 @@ class Assembler:
                 8: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
                 16: ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
             }[lanes]
+            if op == "runs":
+                pairs = self(f"bitcast {shorts} {self.call(f'x86.{of_bytes}', shorts, *args)} to {words}")
+                return self.add_halves(lanes, total, pairs)
             if op == "bytes":
                 args = [(shorts, self.call(f"x86.{of_bytes}", shorts, *args)), (shorts, literal(SHORT, 2 * lanes, 1))]
             return self(f"add {words} {total}, {self.call(f'x86.{of_shorts}', words, *args)}")
 
         return self._by_register(WORD, width, [total, inputs, weights], work)
+
+    def add_halves(self, width: int, *args: str) -> str:
+        """Of two vectors of words, with no carry from one half into the other."""
+        words, shorts = vector(WORD, width), vector(SHORT, 2 * width)
+        first, second = (self(f"bitcast {words} {one} to {shorts}") for one in args)
+        return self(f"bitcast {shorts} {self(f'add {shorts} {first}, {second}')} to {words}")
+
+    def _squares(self, width: int, pairs: str, zeros: str) -> str:
+        """For the two bytes of each short, the sum of their squared distances from a zero point."""
+        words, shorts, octets = vector(WORD, width), vector(SHORT, 2 * width), vector(BYTE, 2 * width)
+        wide = self(f"zext {octets} {self(f'bitcast {vector(SHORT, width)} {pairs} to {octets}')} to {shorts}")
+        both = self.shuffle(SHORT, width, zeros, [0] * 2 * width) if width > 1 else self.splat(SHORT, 2, zeros)
+        centred = self(f"bitcast {shorts} {self(f'sub {shorts} {wide}, {both}')} to {words}")
+        return self.products("shorts", width, literal(WORD, width, 0), centred, centred)
+
+    def look_up(self, width: int, x: str, rows: Sequence[str]) -> str:
+        """Bytes in a table as lookup.py lays it out. A shuffle reads one row, and gives zero for a negative index."""
+        if width == 1:
+            return self(f"extractelement <32 x i8> {self.look_up(32, self.splat(BYTE, 32, x), rows)}, i32 0")
+        if width > 32:
+            low, high = (self.shuffle(BYTE, width, x, range(at, at + width // 2)) for at in (0, width // 2))
+            low, high = (self.look_up(width // 2, part, rows) for part in (low, high))
+            return self.shuffle(BYTE, width // 2, low, range(width), high)
+        kind, x = vector(BYTE, 32), self.shuffle(BYTE, width, x, [lane % width for lane in range(32)])
+        index, halves = self(f"and {kind} {x}, splat (i8 127)"), ["zeroinitializer"] * 2
+        for pair in zip(rows[:8], rows[8:], strict=True):
+            for half, row in enumerate(pair):
+                twice = self.shuffle(BYTE, 16, row, [*range(16)] * 2)
+                found = self.call("x86.avx2.pshuf.b", kind, (kind, twice), (kind, index))
+                halves[half] = self(f"add {kind} {halves[half]}, {found}")
+            index = self(f"sub {kind} {index}, splat (i8 16)")
+        upper = self(f"icmp slt {kind} {x}, zeroinitializer")
+        return self.shuffle(
+            BYTE, 32, self(f"select <32 x i1> {upper}, {kind} {halves[1]}, {kind} {halves[0]}"), range(width)
+        )
 
     def across_lanes(self, op: str, dtype: str, width: int, x: str) -> str:
         """The vector's lanes folded into one value, by halves."""
@@ -173,11 +224,14 @@ class Assembler:
         if op in ("max", "min"):
             if dtype == BYTE:
                 return self.function(f"u{op}", dtype, width, *args)
-            return select("ogt" if op == "max" else "olt", args[1], args[0], args[1], args[0])  # a first NaN stays
+            # A first NaN stays. Only in this form does LLVM take one instruction where the second is zero.
+            return select("uge" if op == "max" else "ule", args[0], args[1], args[0], args[1])
         if op in _COMPARISONS:
             return select(_COMPARISONS[op], args[0], args[1], literal(FLOAT, width, 1), literal(FLOAT, width, 0))
         if op == "where":
             return select("one", args[0], literal(FLOAT, width, 0), args[1], args[2])
+        if op == "squares":
+            return self._squares(width, *args)
         if op == "saturate":
             return self._saturate(width, args[0])
         if op in ("bits", "convert"):

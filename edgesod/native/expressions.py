@@ -94,6 +94,7 @@ class Reduce(Apply):
     """Folds its arguments' further axes, which follow its own. They hold no other `Reduce`.
 
     "add", "max" and "min" have one argument. "bytes" and "shorts" add up products of the numbers packed in two words.
+    "runs" gives the sums of "bytes" another way, and runs.py says from what.
     """
 
 

@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 
-from edgesod.native.expressions import BYTE, FLOAT, ITEM, Apply, Expr, Load, Reduce, Table, walk
+from edgesod.native.expressions import BYTE, FLOAT, ITEM, Apply, Expr, Load, Reduce, Table, is_op, walk
 from edgesod.runtime.executable import ALIGNMENT, Cpu
 
 #: Where to write, and what. The stores of one kernel have one shape, and their reductions one length.
@@ -84,9 +85,11 @@ class Nest:
         self.reductions = [part for part in parts if isinstance(part, Reduce)]
         self._inner = [len(leaf.shape) > rank for leaf in self.leaves]
         self._fixed = [leaf.buffer.data is not None for leaf in self.leaves]
-        self._products = any(one.op in ("bytes", "shorts") for one in self.reductions)
+        self._products = any(one.op in ("bytes", "shorts", "runs") for one in self.reductions)
+        self._runs = any(one.op == "runs" for one in self.reductions)
         steps = [len(part.shape) > rank for part in parts if isinstance(part, Apply)]
         self._inner_steps, self._outer_steps = max(sum(steps), len(self.reductions)), steps.count(False)
+        self._lookups = sum(is_op(part, "lookup") for part in parts)
 
         self.starts, self.pinned, loops = [0] * len(self.leaves), list[Loop](), list[Loop]()
         for axis, side in enumerate(max(self.leaves, key=lambda leaf: len(leaf.shape)).shape):
@@ -97,20 +100,26 @@ class Nest:
                     self.starts[row] += int(leaf.tables[axis][0])
             (self.pinned if axis < pinned else loops).extend(Loop(offsets, axis >= rank).evened() if side > 1 else [])
         read = next((row for row, inner in enumerate(self._inner) if inner and not self._fixed[row]), 0)
+        loops, run = (loops[:-2], loops[-2:]) if self._runs else (loops, [])
         loops.sort(key=lambda loop: (loop.folded, -abs(loop.offsets[read if loop.folded else 0, 1])))
-        self.loops = [*self.pinned, *self._merged(loops)]
+        self.loops = [*self.pinned, *self._merged(loops), *run]
         self.cycles, self.tile = min(((self._cost(tile), tile) for tile in self._tiles()), key=lambda pair: pair[0])
 
     def _merged(self, loops: list[Loop]) -> list[Loop]:
-        """Neighbours become one loop where every leaf runs on from one to the next. Constants are laid out to suit."""
+        """Neighbours become one loop where every leaf runs on from one to the next. Constants are laid out to suit.
+
+        For runs, it is enough that the pixels of the inputs do: fuller tiles repay looking up the results' places.
+        """
         merged = loops[:1]
         for inner in loops[1:]:
             outer = merged.pop()
-            continues = outer.folded == inner.folded and all(
+            continues = [
                 (first == 0) == (second == 0) if fixed else second is not None and first == second * inner.size
                 for first, second, fixed in zip(outer.strides, inner.strides, self._fixed, strict=True)
-            )
-            if continues:
+            ]
+            if self._runs and not self.is_dense(0, inner) and not any(compress(inner.offsets[:, 1], self._fixed)):
+                continues = list(compress(continues, self._inner))
+            if outer.folded == inner.folded and all(continues):
                 both = outer.offsets[:, :, None] + inner.offsets[:, None]
                 merged.append(Loop(both.reshape(len(both), -1), inner.folded))
             else:
@@ -140,13 +149,14 @@ class Nest:
     def _tiles(self) -> Iterator[Tile]:
         yield Tile(None, 1)
         lanes, free = self.cpu.lanes, self.free[::-1]
-        for along in (*free, *self.folded):
+        may_overlap = all(one.op in ("max", "min") for one in self.reductions)
+        for along in (*free, *([] if self._runs else self.folded)):
             fits = [2**power for power in range(7, 0, -1) if 2**power <= min(along.size, 4 * lanes)]
-            for width in [one for one in fits if not along.folded or along.size % one == 0][:3]:
+            for width in [one for one in fits if not along.folded or may_overlap or along.size % one == 0][:3]:
                 yield Tile(along, width)
                 for across in (loop for loop in free if self.reductions and loop is not along):
                     vectors, taps = -(-width // lanes), self.taps(Tile(along, width, across))
-                    scratch = 1 if self.cpu.vnni else {"bytes": 3, "shorts": 2}.get(self.reductions[0].op, 1)
+                    scratch = 1 if self.cpu.vnni else {"bytes": 3, "shorts": 2, "runs": 2}.get(self.reductions[0].op, 1)
                     most = min((self.cpu.registers - scratch) // vectors - (taps.size if taps else 1), 12)
                     if most > 1:
                         yield Tile(along, width, across, -(-across.size // -(-across.size // most)))
@@ -163,9 +173,8 @@ class Nest:
             count *= 1 + (tile.height - 1) / taps.size if taps and taps.strides[row] else tile.height
             if abs(across.offsets[row, 1]) > FAR and not self._fixed[row]:
                 count *= 2 if in_vectors else 1.1
-            if (
-                inner and self.folded and not in_vectors and not self._fixed[row]
-            ):  # it may take one number from each cache line
+            if inner and self.folded and not (in_vectors or self._fixed[row] or self._runs):
+                # It may take one number from each cache line.
                 count *= 3 if min(abs(loop.offsets[row, 1]) for loop in (across, self.folded[-1])) >= ALIGNMENT else 1
         return count * (2 if inner and self.leaves[row].dtype == BYTE else 1)
 
@@ -174,12 +183,14 @@ class Nest:
         vectors, sideways = -(-tile.width // self.cpu.lanes), tile.along is not None and tile.along.folded
         loads, free = [0.0, 0.0], self.free
         for row, inner in enumerate(self._inner):
-            loads[inner] += self._loads(row, tile)
+            if not (inner and self._runs and self.loops[-1].strides[row] == 0):
+                loads[inner] += self._loads(row, tile)
         cycles = (loads[0] + self._outer_steps * tile.height * (1 if sideways else vectors)) / 2 + 2
+        cycles += 13 * self._lookups * tile.height * -(-tile.width // 32)
         cycles += (4 + vectors) * tile.height * sideways
         if self.reductions:
             first = self.reductions[0]
-            each = 0.5 if self.cpu.vnni else {"bytes": 1, "shorts": 0.65}.get(first.op, 0.5)
+            each = 0.5 if self.cpu.vnni else {"bytes": 1, "shorts": 0.65, "runs": 0.72}.get(first.op, 0.5)
             latency = len(self.reductions) * (4 if first.dtype == FLOAT or self.cpu.vnni else 1)
             step = max(self._inner_steps * vectors * tile.height * each, loads[1] / 2, latency) + loads[1] / 16 + 0.25
             # Tiles that follow each other share the most if they are cut from the innermost loops.
@@ -189,11 +200,11 @@ class Nest:
             cycles += step * math.prod(map(tile.blocks, self.folded))
         return math.prod(map(tile.blocks, (*self.pinned, *free))) * cycles
 
-    def in_panels(self) -> None:
+    def in_panels(self) -> bool:
         """Put a part of the vectors' loop outermost, if what all pixels share would not stay in the cache."""
         along, tile = self.tile.along, self.tile
         if along is None or along.folded or tile.across is None:
-            return
+            return False
         shared = [row for row, inner in enumerate(self._inner) if inner and tile.across.strides[row] == 0]
         column = 4 * sum(along.strides[row] != 0 for row in shared) * math.prod(loop.size for loop in self.folded)
         # Each panel reads all inputs again. And threads share cache lines if its results are shorter than one, which
@@ -208,6 +219,7 @@ class Nest:
                 self.loops = [parts[1] if loop is along else loop for loop in self.loops]
                 self.loops.insert(len(self.pinned), parts[0])
                 self.tile = Tile(parts[1], tile.width, tile.across, tile.height)
+        return self.tile is not tile
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edgesod.native import winograd
+from edgesod.native import runs, winograd
 from edgesod.native.arithmetic import Grid, as_float, dequantize, integers, quantize
-from edgesod.native.expressions import BYTE, WORD, Expr, Margin, UnsupportedError, fold, known
+from edgesod.native.expressions import BYTE, WORD, Expr, Margin, Reduce, UnsupportedError, fold, known
 from edgesod.native.program import CHANNELS, Program, allocate
 from edgesod.native.windows import Windows, in_words, kernel_for, per_output
 
@@ -44,9 +44,10 @@ def convolve_integers(
         raise UnsupportedError("integer weights on a float input")
     (source, scale, zero), kernel = behind, layer.kernel
     padded, steps = program.padded(source, windows.pads, zero, CHANNELS), layer.scales * np.float32(scale)
-    offsets = np.rint(layer.bias / steps) - zero * kernel.sum((1, 2, 3), np.int64)
+    bias = np.rint(layer.bias / steps)
+    offsets = bias - zero * kernel.sum((1, 2, 3), np.int64)
 
-    def real(sums: Expr, gain: int = 1) -> Expr:
+    def real(sums: Expr, gain: int = 1, offsets: NDArray[Any] = offsets) -> Expr:
         shifted = sums + per_output(known(offsets * gain, sums.dtype), sums)
         return as_float(shifted) * per_output(known(steps / gain), sums)
 
@@ -60,4 +61,7 @@ def convolve_integers(
     if not program.cpu.vnni and not _fits_shorts(kernel):
         raise UnsupportedError("weights whose products overflow 16 bits")
     words = replace(windows.inputs(padded, 4), dtype=WORD)
-    return real(fold("bytes", 4, words, kernel_for(words, in_words(kernel))))
+    plain = Reduce(WORD, windows.shape, "bytes", (words, kernel_for(words, in_words(kernel))))
+    if not program.cpu.vnni and (centred := runs.instead_of(plain, program, padded, kernel, zero, windows)):
+        return real(centred, offsets=bias)
+    return real(plain)

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from edgesod.native import moves
 from edgesod.native.arithmetic import arctangent, dequantize, erf, exp, gelu, integers, quantize, sigmoid, sine
 from edgesod.native.expressions import BYTE, FLOAT, Expr, Literal, Reduce, UnsupportedError, apply, walk
+from edgesod.native.lookup import tabulated
 from edgesod.native.values import Call, Rule, grid_of
 
 
@@ -108,6 +109,6 @@ RULES: dict[str, Rule] = {
     "Pow": _each(_power),
     "Clip": _clip,
     "Cast": _cast,
-    "QuantizeLinear": lambda call: quantize(call[0], *grid_of(call.node)),
+    "QuantizeLinear": lambda call: tabulated(call.program, quantize(call[0], *grid_of(call.node))),
     "DequantizeLinear": _dequantize,
 }
