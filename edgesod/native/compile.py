@@ -66,7 +66,7 @@ def write_module(kernels: Sequence[Kernel], cpu: Cpu) -> str:
         distinct |= {one.body: one for one in (*kernel.stages, kernel)}
         steps.append(Step(kernel.name, operands, kernel.tasks, kernel.cycles))
         operands += len(kernel.operands)
-    driver, declarations = write_driver(steps, cpu)
+    driver, declarations = write_driver(steps)
     declarations = declarations.union(*(kernel.declarations for kernel in distinct.values()))
     # On Intel's chips, LLVM would otherwise keep to half of each register.
     attributes = f'attributes #0 = {{ nounwind "prefer-vector-width"="{32 * cpu.lanes}" }}'
@@ -81,7 +81,7 @@ def target_machine(cpu: Cpu) -> Any:
 def compile_graph(model: ir.Model, cpu: Cpu) -> Executable:
     """Raises `UnsupportedError` for a graph that needs a kernel which cannot be written."""
     program, source, target = plan(model, cpu)
-    kernels = [write_kernel(work, cpu) for work in program.kernels]
+    kernels = [write_kernel(work) for work in program.kernels]
     memory = lay_out([[buffer for buffer, _ in kernel.operands] for kernel in kernels], source.buffer, target.buffer)
     places = [(*memory.places[buffer], start) for kernel in kernels for buffer, start in kernel.operands]
     (module := llvm().parse_assembly(write_module(kernels, cpu))).verify()

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edgesod.native.assembler import Assembler, vector
+from edgesod.native.assembler import vector
 from edgesod.native.expressions import ITEM, Buffer, Expr, Load
 from edgesod.native.loops import Loop, Nest
+from edgesod.native.vectors import VectorAssembler
 
 
 def _constant(array: NDArray[Any]) -> tuple[Buffer, int]:
@@ -28,7 +29,7 @@ class Point:
 
 class Cursor:
     def __init__(self, nest: Nest) -> None:
-        self.nest, self.tile, self.asm = nest, nest.tile, Assembler(nest.cpu)
+        self.nest, self.tile, self.asm = nest, nest.tile, VectorAssembler(nest.cpu)
         self.rows = {leaf: row for row, leaf in enumerate(nest.leaves)}
         #: Leaves in one buffer share the pointer of the first, so that they need no register each.
         self.operands, self.bases = list[tuple[Buffer, int]](), list[int]()

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from edgesod.native.assembler import Assembler
-from edgesod.runtime.executable import ENTRY, FINISHED, LINE, Cpu
+from edgesod.runtime.executable import ENTRY, FINISHED, LINE
 
 #: In estimated cycles. Handing a piece to another core takes about a tenth of this.
 PIECE = 5000
@@ -34,8 +34,8 @@ class Step:
 
 
 class _Driver:
-    def __init__(self, cpu: Cpu) -> None:
-        self.asm = Assembler(cpu)
+    def __init__(self) -> None:
+        self.asm = Assembler()
 
     def field(self, step: str, index: int) -> str:
         entry = self.asm(f"getelementptr {_STEP}, ptr @steps, i64 {step}, i32 {index}")
@@ -121,9 +121,9 @@ class _Driver:
         return [going, announced]
 
 
-def write_driver(steps: Sequence[Step], cpu: Cpu) -> tuple[str, set[str]]:
+def write_driver(steps: Sequence[Step]) -> tuple[str, set[str]]:
     """Its text, and what that needs declared."""
-    asm = (driver := _Driver(cpu)).asm
+    asm = (driver := _Driver()).asm
 
     def leader() -> None:
         asm.count("0", str(len(steps)), driver.lead)

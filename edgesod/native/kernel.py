@@ -12,7 +12,6 @@ from edgesod.native.assembler import Assembler, literal, vector
 from edgesod.native.cursor import Cursor, Point
 from edgesod.native.expressions import BYTE, FLOAT, WORD, Apply, Buffer, Expr, Literal, Load, Reduce, is_op
 from edgesod.native.loops import Chain, Loop, Nest
-from edgesod.runtime.executable import Cpu
 
 #: The outer loops are counted through as one until they give this many tasks to share among threads.
 MIN_TASKS = 48
@@ -166,7 +165,6 @@ def _write_nest(nest: Nest) -> Kernel:
     inner, outer = [loop for loop in nest.free if tile.blocks(loop) > 1], list(nest.pinned)
     while inner and not nest.pinned and math.prod(map(tile.blocks, outer)) < MIN_TASKS:
         outer.append(inner.pop(0))
-
     tasks = math.prod(map(tile.blocks, outer))
 
     def task(index: str, _: list[str]) -> list[str]:
@@ -181,8 +179,8 @@ def _write_nest(nest: Nest) -> Kernel:
     return Kernel("\n".join(writer.asm.lines), writer.asm.declarations, writer.operands, tasks, nest.cycles)
 
 
-def _write_chain(chain: Chain, cpu: Cpu) -> Kernel:
-    asm, stages = Assembler(cpu), list(map(_write_nest, chain.stages))
+def _write_chain(chain: Chain) -> Kernel:
+    asm, stages = Assembler(), list(map(_write_nest, chain.stages))
 
     def piece(index: str, _: list[str]) -> list[str]:
         before = 0
@@ -198,5 +196,5 @@ def _write_chain(chain: Chain, cpu: Cpu) -> Kernel:
     return Kernel("\n".join(asm.lines), asm.declarations, operands, chain.pieces, chain.cycles, stages)
 
 
-def write_kernel(work: Nest | Chain, cpu: Cpu) -> Kernel:
-    return _write_nest(work) if isinstance(work, Nest) else _write_chain(work, cpu)
+def write_kernel(work: Nest | Chain) -> Kernel:
+    return _write_nest(work) if isinstance(work, Nest) else _write_chain(work)

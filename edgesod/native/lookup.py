@@ -1,5 +1,6 @@
 """A costly function from bytes to bytes, such as a GELU between two roundings, as a table of its 256 values."""
 
+import math
 from dataclasses import replace
 from functools import cache
 
@@ -11,6 +12,8 @@ from edgesod.native.program import Program
 
 #: Looking up 32 bytes takes about as long as this many instructions on floats.
 LOOKUP = 56
+#: Fewer do not repay filling a table.
+MIN_ELEMENTS = 4096
 
 
 def _source(x: Expr) -> Expr | None:
@@ -52,10 +55,9 @@ def tabulated(program: Program, x: Expr) -> Expr:
         return x
     function = _at_each_level(x, source)
     steps = sum(isinstance(part, Apply) for part in walk(function))
-    if steps * 32 / program.cpu.lanes < LOOKUP or np.prod(x.shape) < 16 * 256:
+    if steps * 32 / program.cpu.lanes < LOOKUP or math.prod(x.shape) < MIN_ELEMENTS:
         return x
     values, later = program.store(function), np.arange(256) % 128 >= 16
     rows = program.store(values - moves.take(values, 0, np.arange(256) - 16 * later) * known(later, BYTE))
-    return apply(
-        "lookup", program.store(source) if reduces(source) else source, moves.spread(rows.at(0, slice(1)), x.shape)
-    )
+    table = moves.spread(rows.at(0, slice(1)), x.shape)
+    return apply("lookup", program.store(source) if reduces(source) else source, table)

@@ -21,6 +21,8 @@ MAX_TAPS = 7
 FAR = 1024
 #: The weights of a sum with more terms do not stay in the nearest cache.
 LONG_SUM = 256
+#: For up to 32 bytes.
+LOOKUP_CYCLES = 13
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,10 +85,13 @@ class Nest:
         parts = list(walk(*(value for _, value in stores)))
         self.leaves = [target for target, _ in stores] + [part for part in parts if isinstance(part, Load)]
         self.reductions = [part for part in parts if isinstance(part, Reduce)]
-        self._inner = [len(leaf.shape) > rank for leaf in self.leaves]
         self._fixed = [leaf.buffer.data is not None for leaf in self.leaves]
         self._products = any(one.op in ("bytes", "shorts", "runs") for one in self.reductions)
         self._runs = any(one.op == "runs" for one in self.reductions)
+        #: Whether a leaf is read at each step of a fold.
+        self._inner = [
+            len(leaf.shape) > rank and (not self._runs or bool(np.ptp(leaf.tables[-1]))) for leaf in self.leaves
+        ]
         steps = [len(part.shape) > rank for part in parts if isinstance(part, Apply)]
         self._inner_steps, self._outer_steps = max(sum(steps), len(self.reductions)), steps.count(False)
         self._lookups = sum(is_op(part, "lookup") for part in parts)
@@ -100,7 +105,7 @@ class Nest:
                     self.starts[row] += int(leaf.tables[axis][0])
             (self.pinned if axis < pinned else loops).extend(Loop(offsets, axis >= rank).evened() if side > 1 else [])
         read = next((row for row, inner in enumerate(self._inner) if inner and not self._fixed[row]), 0)
-        loops, run = (loops[:-2], loops[-2:]) if self._runs else (loops, [])
+        loops, run = (loops[:-2], loops[-2:]) if self._runs else (loops, [])  # its halves and steps stay innermost
         loops.sort(key=lambda loop: (loop.folded, -abs(loop.offsets[read if loop.folded else 0, 1])))
         self.loops = [*self.pinned, *self._merged(loops), *run]
         self.cycles, self.tile = min(((self._cost(tile), tile) for tile in self._tiles()), key=lambda pair: pair[0])
@@ -183,10 +188,9 @@ class Nest:
         vectors, sideways = -(-tile.width // self.cpu.lanes), tile.along is not None and tile.along.folded
         loads, free = [0.0, 0.0], self.free
         for row, inner in enumerate(self._inner):
-            if not (inner and self._runs and self.loops[-1].strides[row] == 0):
-                loads[inner] += self._loads(row, tile)
+            loads[inner] += self._loads(row, tile)
         cycles = (loads[0] + self._outer_steps * tile.height * (1 if sideways else vectors)) / 2 + 2
-        cycles += 13 * self._lookups * tile.height * -(-tile.width // 32)
+        cycles += LOOKUP_CYCLES * self._lookups * tile.height * -(-tile.width // 32)
         cycles += (4 + vectors) * tile.height * sideways
         if self.reductions:
             first = self.reductions[0]
