@@ -1,4 +1,4 @@
-"""Products of bytes that are added up in 16 bits for several steps, which saves x86 without VNNI a third of its work.
+"""Products of bytes that are added up in 16 bits for several steps, which is quicker on x86 without VNNI.
 
 A step multiplies a word of four channels, and each half of the word has a sum of its own. That may wrap around on the
 way, but a run's Σ w·(x − zero) must fit 16 bits. By Cauchy and Schwarz it does if ‖w‖·‖x − zero‖ does. So a kernel
@@ -67,7 +67,7 @@ def instead_of(
 ) -> Expr | None:
     """Σ w·(x − zero), if runs give it sooner than the `plain` fold gives Σ w·x.
 
-    The fold's last axes are a run's halves and steps. Beside the inputs and weights, it has what the zero point takes
+    The result's last axes are a run's halves and steps. Beside the inputs and weights, it has what the zero point takes
     off each short run and off the whole sum, and the pixels' caution.
     """
     if windows.group > 1 or kernel.shape[1] % (8 * STEPS):
