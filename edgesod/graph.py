@@ -71,7 +71,9 @@ def weights(node: ir.Node) -> NDArray[Any] | None:
 
 
 def macs(node: ir.Node) -> int:
-    """Multiply-accumulates of a Conv or MatMul."""
+    """Multiply-accumulates of a Conv, ConvTranspose or MatMul."""
+    if node.op_type == "ConvTranspose":
+        return math.prod(shape(node.inputs[0])) * math.prod(shape(node.inputs[1])[1:])
     per_output = shape(node.inputs[1])[1:] if node.op_type == "Conv" else shape(node.inputs[0])[-1:]
     return math.prod(shape(node.outputs[0])) * math.prod(per_output)
 

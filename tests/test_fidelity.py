@@ -12,7 +12,7 @@ import edgesod
 from edgesod.models.checkpoint import Checkpoint, find_weights
 from edgesod.models.dual_domain import FrequencyPerception
 from edgesod.models.factory import load_backbone
-from edgesod.models.gcrnet import pool_to
+from edgesod.ops.pooling import pool_to
 
 SLOW = pytest.mark.slow
 #: The reference's names for `Supervised.logits` and `.edges`.
@@ -105,4 +105,4 @@ def test_fpsa_equals_attention_on_the_spectra(as_released):
 @pytest.mark.parametrize("sides", [(16, 24), (7, 10), (3, 20)])
 def test_pooling_to_a_grid_is_adaptive_pooling(sides):
     x = torch.randn(2, 3, *sides)
-    assert torch.allclose(pool_to(x, 8), torch.nn.functional.adaptive_avg_pool2d(x, 8), atol=1e-6)
+    assert torch.allclose(pool_to(x, (8, 8)), torch.nn.functional.adaptive_avg_pool2d(x, 8), atol=1e-6)

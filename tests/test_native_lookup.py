@@ -5,11 +5,12 @@ import math
 import numpy as np
 import pytest
 from helpers import native, needs_machine_code, noise
-from native_graphs import GRID, f32, graph_of, integer_layer, operators
+from native_graphs import GRID, f32, graph_of, integer_layer, nests, operators
 from other_cpus import CPUS, imitated
 
 from edgesod.graph import serialise
 from edgesod.native import lookup
+from edgesod.native.expressions import Apply, walk
 from edgesod.quantize.cpu_convolution import Grid
 from edgesod.runtime.onnx_backend import OnnxBackend
 
@@ -29,6 +30,10 @@ def twice(op, x):
     return gelu(op, op("Sub", gelu(op, x), f32(2)))
 
 
+def silu(op, x):
+    return rounded(op, op("Mul", x := rounded(op, x), rounded(op, op("Sigmoid", x), FINE)), FINE)
+
+
 def between_layers(op, x):
     kernel = np.random.default_rng(0).integers(-64, 65, (6, 6, 1, 1))
     return integer_layer(op, rounded(op, op("Gelu", integer_layer(op, rounded(op, x), kernel))), kernel)
@@ -39,7 +44,7 @@ def of_two(op, x):
 
 
 @pytest.mark.parametrize("cpu", ["AVX2", "AVX-512 VNNI"])
-@pytest.mark.parametrize("function", [gelu, twice, between_layers])
+@pytest.mark.parametrize("function", [gelu, twice, silu, between_layers])
 @pytest.mark.parametrize("sides", [(1, 6, 32, 32), (3, 6, 37, 7)])
 def test_a_table_gives_the_very_bytes_that_arithmetic_does(sides, function, cpu, monkeypatch):
     model, x = graph_of(function, sides), (np.resize(np.arange(257) - 101, sides) / 32).astype(f32)
@@ -49,6 +54,12 @@ def test_a_table_gives_the_very_bytes_that_arithmetic_does(sides, function, cpu,
     monkeypatch.setattr(lookup, "LOOKUP", math.inf)
     assert np.array_equal(by_table, native(model)(x))
     assert np.abs(by_table - OnnxBackend(serialise(model))(x)).mean() < GRID.scale / 10 < by_table.std()
+
+
+def test_a_function_of_a_table_and_its_source_is_one_table():
+    ((_, last),) = nests(graph_of(silu, (5000,)), CPUS["AVX2"])[-1].stores
+    assert [part.op for part in walk(last) if isinstance(part, Apply)].count("mul") <= 1
+    assert "lookup" in operators(graph_of(silu, (5000,)), CPUS["AVX2"])
 
 
 @pytest.mark.parametrize("count", [1, 3, 9, 20])

@@ -1,13 +1,13 @@
 """Machine code against ONNX Runtime, on small graphs of one operator or a few."""
 
 import math
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 import onnx_ir as ir
 import pytest
 from helpers import assert_close, native, needs_machine_code, noise
-from native_graphs import GRID, check, f32, graph_of, integer_layer
+from native_graphs import GRID, check, f32, graph_of, integer_layer, nests
 from other_cpus import CPUS
 
 from edgesod.graph import ints
@@ -30,8 +30,14 @@ def positive(op, x):
     return op("Add", op("Abs", x), f32(0.1))
 
 
+def warped(op, x, source=None, **options):
+    grid = op("Slice", op("Transpose", x, perm=[0, 1, 3, 2]), ints(1), ints(3), ints(3))
+    return op("GridSample", x if source is None else source, grid, **options)
+
+
 UNARY = (
-    "Abs Atan Ceil Cos Erf Exp Floor Gelu HardSigmoid HardSwish Identity LeakyRelu Neg Relu Round Sigmoid Sign Sin Tanh"
+    "Abs Atan Ceil Celu Cos Elu Erf Exp Floor Gelu HardSigmoid HardSwish Identity LeakyRelu Mish Neg Relu Round Selu "
+    "Sigmoid Sign Sin Softplus Tanh"
 )
 CASES = {
     **{name: lambda op, x, name=name: op(name, x) for name in UNARY.split()},
@@ -52,7 +58,7 @@ CASES = {
     },
     **{
         f"{name} over {axes}": lambda op, x, name=name, axes=axes: op(name, x, ints(*axes), keepdims=len(axes) % 2)
-        for name in ("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceL2")
+        for name in ("ReduceMean", "ReduceSum", "ReduceMax", "ReduceMin", "ReduceL1", "ReduceL2", "ReduceLogSumExp")
         for axes in ([1], [-1], [0, 2])
     },
     **{
@@ -78,7 +84,38 @@ CASES = {
         for name in ("MaxPool", "AveragePool")
         for more in ({}, {"pads": [1, 0, 1, 1]}, {"strides": [3, 4], "ceil_mode": 1}, {"dilations": [2, 3]})
     },
-    **{f"Softmax {axis}": lambda op, x, axis=axis: op("Softmax", op("Mul", x, f32(40)), axis=axis) for axis in (1, -1)},
+    **{
+        f"Resize {more} to {size}": lambda op, x, more=more, size=size: op(
+            "Resize", x, None, None, ints(2, 8, *size), **more
+        )
+        for more in (
+            {"mode": "cubic"},
+            {"mode": "cubic", "coordinate_transformation_mode": "align_corners"},
+            {"mode": "cubic", "antialias": 1, "exclude_outside": 1, "cubic_coeff_a": -0.5},
+            {"mode": "linear", "antialias": 1, "exclude_outside": 1},
+        )
+        for size in ([14, 36], [3, 5])
+    },
+    **{
+        f"GridSample {mode} {corners}": partial(warped, padding_mode=mode, align_corners=corners)
+        for mode in ("zeros", "border")
+        for corners in (0, 1)
+    },
+    **{
+        f"CumSum {axis} {more}": lambda op, x, axis=axis, more=more: op("CumSum", x, np.int64(axis), **more)
+        for axis, more in [(1, {}), (-1, {"reverse": 1}), (2, {"exclusive": 1}), (0, {"exclusive": 1, "reverse": 1})]
+    },
+    **{
+        f"Pow {exponent}": lambda op, x, exponent=exponent: op(
+            "Pow", positive(op, x) if exponent % 1 else x, f32(exponent)
+        )
+        for exponent in (-3, -0.5, 0.3, 1, 2.5, 7, 20)
+    },
+    **{
+        f"{name} {axis}": lambda op, x, name=name, axis=axis: op(name, op("Mul", x, f32(40)), axis=axis)
+        for name in ("Softmax", "LogSoftmax")
+        for axis in (1, -1)
+    },
     **{
         f"DepthToSpace {mode}": lambda op, x, mode=mode: op("DepthToSpace", x, blocksize=2, mode=mode)
         for mode in ("DCR", "CRD")
@@ -98,10 +135,11 @@ CASES = {
     "ScatterND": lambda op, x: op("ScatterND", x, np.array([[1, 2], [0, -1]]), op("Gather", x, np.int64(3), axis=1)),
     "ScatterElements": lambda op, x: op("ScatterElements", x, np.full((2, 8, 1, 18), 4), other(op, x), axis=-2),
     "Tile": lambda op, x: op("Tile", op("Relu", x), ints(1, 2, 1, 3)),
-    "ConvTranspose": lambda op, x: op("ConvTranspose", x, noise(8, 5, 2, 2), noise(5), strides=[2, 2]),
-    "ConvTranspose that overlaps": lambda op, x: op(
-        "ConvTranspose", x, noise(8, 3, 4, 2), strides=[2, 3], pads=[1, 0, 2, 1], output_padding=[1, 2]
-    ),
+    "GatherND": lambda op, x: op("GatherND", x, np.array([[[1, 2], [0, -1], [1, 2]]])),
+    "IsInf": lambda op, x: truth(op, op("IsInf", op("Div", x, other(op, x)), detect_negative=0)),
+    "Celu and Elu with a factor": lambda op, x: op("Elu", op("Celu", x, alpha=0.5), alpha=2.0),
+    "GridSample of integers": lambda op, x: warped(op, x, GRID.restore(op, GRID.quantize(op, x))),
+    "GridSample of one row of constants": lambda op, x: warped(op, x, noise(2, 1, 1, 5)),
     "a long chain": lambda op, x: reduce(lambda x, _: op("Abs", op("Sub", x, f32(0.001))), range(400), x),
     "Expand": lambda op, x: op("Expand", op("Unsqueeze", x, ints(2)), ints(3, 1, 1)),
     "a tangled reshape": lambda op, x: op("Relu", op("Reshape", op("Transpose", x), ints(-1, 21, 4))),
@@ -134,6 +172,9 @@ def test_every_operator_has_a_case():
         ("Erf", np.vectorize(math.erf), 1e3, False),
         ("Gelu", lambda x: x * np.vectorize(math.erfc)(-x / math.sqrt(2)) / 2, 1e3, False),
         ("Sigmoid", lambda x: 0.5 + np.tanh(x / 2) / 2, 1e3, False),
+        ("Tanh", np.tanh, 1e3, True),
+        ("Softplus", partial(np.logaddexp, 0), 1e3, False),
+        ("Mish", lambda x: x * np.tanh(np.logaddexp(0, x)), 1e3, False),
         ("Sin", np.sin, 1e4, False),
         ("Cos", np.cos, 1e4, False),
         ("Atan", np.arctan, 1e9, False),
@@ -142,9 +183,33 @@ def test_every_operator_has_a_case():
 def test_a_function_is_within_two_millionths(name, exact, reach, relative):
     x = np.concatenate([np.linspace(-5, 5, 20001), *np.outer([-1, 1], np.geomspace(1e-9, reach, 20000))]).astype(f32)
     backend, expected = native(graph_of(lambda op, x: op(name, x), x.shape)), exact(x.astype(float))
-    scale = expected if relative else 1
+    scale = np.where(expected == 0, 1, expected) if relative else 1
     assert_close(backend(x) / scale, expected / scale, 2e-6)
     assert np.isnan(backend(x * np.nan)).all()
+
+
+def test_a_logarithm_is_within_a_millionth_and_keeps_its_special_values():
+    x = np.concatenate([np.geomspace(2e-38, 3e38, 20000), np.linspace(0.5, 2, 20001), [1, 0, -0.0, -1, np.inf, np.nan]])
+    found = native(graph_of(lambda op, x: op("Log", x), x.shape))(x := x.astype(f32))
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(found, np.log(x.astype(float)), rtol=1e-6)
+
+
+@pytest.mark.parametrize("mode", ["zeros", "border"])
+def test_sampling_reads_nothing_outside_the_map(mode):
+    grid = np.resize(f32([np.nan, 1e30, -np.inf, 0, np.inf, -3e9, 0.5]), (1, 7, 9, 2))
+    model = graph_of(lambda op, x: op("GridSample", np.ones((1, 8, 5, 6), f32), x, padding_mode=mode), grid.shape)
+    reads = (np.abs(grid) <= (np.inf if mode == "border" else 1)).all(3)
+    assert_close(native(model)(grid), np.broadcast_to(reads, (1, 8, 7, 9)), 1e-6)
+
+
+@pytest.mark.parametrize(("after", "kernels"), [(lambda op, y: y, 1), (lambda op, y: op("Transpose", y), 2)])
+def test_readers_that_join_again_share_a_kernel_with_their_source(after, kernels):
+    def silu(op, x):
+        return op("Mul", y := op("MatMul", x, noise(16, 16)), after(op, op("Sigmoid", y)))
+
+    check(silu, 16, 16)
+    assert len(nests(graph_of(silu, (16, 16)), CPUS["AVX2"])) == kernels
 
 
 def test_a_margin_is_shared_only_by_those_that_want_its_filling():
@@ -160,8 +225,8 @@ def test_a_margin_is_shared_only_by_those_that_want_its_filling():
 @pytest.mark.parametrize(
     ("function", "named"),
     [
-        (lambda op, x: op("CumSum", x, np.int64(1)), "CumSum"),
-        (lambda op, x: op("Resize", x, None, None, ints(1, 4, 9, 9), mode="cubic"), "cubic"),
+        (lambda op, x: op("ReduceProd", x, ints(1)), "ReduceProd"),
+        (partial(warped, mode="cubic"), "not bilinear"),
         (lambda op, x: truth(op, op("Cast", x, to=ir.DataType.INT32)), "integers"),
         (lambda op, x: integer_layer(op, GRID.restore(op, GRID.quantize(op, x)), np.full((4, 4, 1, 1), 99)), "16 bits"),
     ],

@@ -7,7 +7,6 @@ from helpers import needs_machine_code
 from native_graphs import f32, graph_of, operators
 from other_cpus import CPUS, imitated
 
-from edgesod.native.runs import STEPS
 from edgesod.quantize.cpu_convolution import Grid, layer_constants
 
 pytestmark = needs_machine_code
@@ -35,13 +34,14 @@ def weights(*sides):
 @pytest.mark.parametrize("cpu", ["AVX2", "AVX-512"])
 @pytest.mark.parametrize("zero", [0, 3, 128, 255])
 @pytest.mark.parametrize("halves", [[0], [1], [0, 1]], ids=["first half", "second half", "whole run"])
-def test_inputs_in_line_with_the_heaviest_weights_overflow_nothing(halves, zero, cpu, monkeypatch):
+@pytest.mark.parametrize("steps", [3, 4, 5])
+def test_inputs_in_line_with_the_heaviest_weights_overflow_nothing(steps, halves, zero, cpu, monkeypatch):
     """The bound is tight for these, and each row is one level further from the zero point."""
-    kernel, run = weights(256, 2, STEPS, 10, 2) // 2, (slice(None), slice(None), 7)
+    kernel, run = weights(256, 2, steps, 14, 2) // 2, (slice(None), slice(None), 7)
     kernel[(5, *run)], kernel[(6, *run)] = 64, -64
-    x = np.zeros((2, STEPS, 10, 2, 256, 12), f32)
+    x = np.zeros((2, steps, 14, 2, 256, 12), f32)
     x[halves, :, 7] = (np.arange(256) - zero)[:, None]
-    x, kernel = x.reshape(1, 160, 256, 12), kernel.reshape(256, 160, 1, 1)
+    x, kernel = x.reshape(1, -1, 256, 12), kernel.reshape(256, -1, 1, 1)
     model = summing(kernel, zero, x.shape)
     assert "runs" in operators(model, CPUS[cpu])
     assert np.array_equal(imitated(model, CPUS[cpu], monkeypatch)(x), exact(x, kernel))
@@ -61,7 +61,7 @@ def test_one_bright_pixel_slows_its_whole_tile(taps, order, zero, monkeypatch):
     assert np.array_equal(imitated(model, CPUS["AVX2"], monkeypatch)(x.astype(f32)), expected)
 
 
-@pytest.mark.parametrize(("outputs", "inputs", "cpu"), [(256, 128, "AVX-VNNI"), (8, 128, "AVX2"), (256, 120, "AVX2")])
+@pytest.mark.parametrize(("outputs", "inputs", "cpu"), [(256, 128, "AVX-VNNI"), (8, 128, "AVX2"), (256, 112, "AVX2")])
 def test_a_layer_that_would_gain_nothing_keeps_single_steps(outputs, inputs, cpu):
     found = operators(summing(weights(outputs, inputs, 1, 1), 0, (1, inputs, 12, 12)), CPUS[cpu])
     assert found & {"bytes", "runs"} == {"bytes"}

@@ -232,3 +232,44 @@ def _windows(x, pads=(0, 0, 0, 3, 0, 1), **how):
 def test_a_linear_layer_skips_rows_of_zeros(before, saved):
     net = Function(lambda x, layer: layer(before(x)).reshape(2, 1, -1, 12), layer=nn.Linear(8, 12))
     assert rewritten(net, 2, 5, 7, 8)[1]["multiply_before_padding"]["macs"] == 2 * saved * 8 * 12
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"kernel_size": 2, "stride": 2},
+        {"kernel_size": 4, "stride": 2, "padding": 1, "bias": False},
+        {"kernel_size": 3, "stride": 2, "padding": 1, "output_padding": 1},
+        {"kernel_size": (4, 2), "stride": (2, 3), "padding": (3, 0), "output_padding": (1, 2)},
+        {"kernel_size": 3, "padding": 1, "dilation": (2, 3)},
+        {"kernel_size": 1, "stride": 2, "padding": 2},
+        {"kernel_size": 3, "stride": 3, "groups": 2},
+        {"kernel_size": 4, "stride": 2, "padding": 1, "groups": 6},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("after", [nn.Identity(), nn.Sequential(nn.BatchNorm2d(12), nn.ReLU())], ids=["", "rectified"])
+def test_a_transposed_convolution_becomes_an_ordinary_one(after, options):
+    model, _ = rewritten(nn.Sequential(nn.ConvTranspose2d(6, 12, **options), after), 2, 6, 5, 7)
+    assert "ConvTranspose" not in op_types(model)
+    assert all(node.inputs[0].producer().op_type == "Conv" for node in model.graph if node.op_type == "Relu")
+
+
+def test_a_transposed_convolution_with_computed_weights_stays():
+    assert "ConvTranspose" in op_types(rewritten(Function(lambda x: F.conv_transpose2d(x, x, stride=2)), 3, 3, 4, 4)[0])
+
+
+@pytest.mark.parametrize(
+    ("function", "products"),
+    [
+        (lambda x: F.adaptive_avg_pool2d(x, (3, 5)), 2),
+        (lambda x: F.adaptive_avg_pool2d(x, (20, None)), 2),
+        (lambda x: F.adaptive_avg_pool2d(x, (7, 3)), 0),
+        (lambda x: torch.einsum("bchw,bdhw->bdc", x, x.sin()), 1),
+        (lambda x: torch.einsum("...hw,...gw,...gv->...hv", x, x.sin(), x), 2),
+    ],
+)
+def test_uneven_pooling_and_einsum_are_matrix_products(function, products):
+    found = op_types(rewritten(Function(function), 2, 3, 14, 9)[0])
+    assert found.count("MatMul") == products
+    assert not {"Einsum", "GatherND"} & set(found)

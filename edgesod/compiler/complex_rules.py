@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from edgesod.graph import DOMAIN
 from edgesod.ops import fft
+from edgesod.ops.pooling import pool_to
 
 aten = torch.ops.aten
 
@@ -138,7 +139,7 @@ def _copy(z: Tensor, source: Any, *_: object) -> Tensor:
 
 
 def _einsum(equation: str, tensors: Sequence[Tensor], path: object = None) -> Tensor:
-    if len(tensors) != 2:
+    if len(tensors) != 2 or not any(isinstance(x, ComplexTensor) for x in tensors):
         return aten.einsum.default(equation, tensors)
     return _bilinear(partial(torch.einsum, equation), *tensors)
 
@@ -148,10 +149,12 @@ def _frequencies(n: int, d: float = 1.0, *, onesided: bool, **_: object) -> Tens
     return (steps if onesided else torch.where(2 * steps < n, steps, steps - n)) / (n * d)
 
 
-#: Real operators of torch.fft that ONNX lacks.
+#: Real operators that ONNX lacks. It has an einsum, but the passes and INT8 know only matrix products.
 HELPERS: dict[Any, Callable[..., Any]] = {
     aten.fft_fftfreq.default: partial(_frequencies, onesided=False),
     aten.fft_rfftfreq.default: partial(_frequencies, onesided=True),
+    aten.einsum.default: _einsum,
+    aten.adaptive_avg_pool2d.default: pool_to,
 }
 #: Taken ahead of dispatch, which would break them into steps that cost more.
 SHORTCUTS: dict[Any, Callable[..., Any]] = HELPERS | {
@@ -160,7 +163,6 @@ SHORTCUTS: dict[Any, Callable[..., Any]] = HELPERS | {
     aten.conj.default: _conjugate,
     aten._conj.default: _conjugate,
     aten.matmul.default: partial(_bilinear, torch.matmul),
-    aten.einsum.default: _einsum,
     aten.lift_fresh_copy.default: lambda z: z,
     aten.detach_.default: lambda z: z,
 }

@@ -18,6 +18,7 @@ from edgesod.compiler.lower_dynamic_conv import lower_dynamic_conv
 from edgesod.compiler.merge_duplicates import merge_duplicates
 from edgesod.compiler.merge_parallel import merge_parallel
 from edgesod.compiler.multiply_before_padding import multiply_before_padding
+from edgesod.compiler.untranspose_convolutions import untranspose_convolutions
 from edgesod.graph import macs, shape
 from edgesod.ops import fft
 
@@ -26,6 +27,7 @@ PASSES: tuple[Callable[[ir.Model], None], ...] = (
     cancel_round_trips,
     equalise_channels,
     fold_normalisation,
+    untranspose_convolutions,
     merge_duplicates,
     drop_dead_taps,
     merge_parallel,
@@ -42,7 +44,7 @@ def work(model: ir.Model) -> dict[str, int]:
     """Nodes, multiply-accumulates of convolutions and matrix products, and values that transforms give."""
     return {
         "nodes": len(model.graph),
-        "macs": sum(macs(node) for node in model.graph if node.op_type in ("Conv", "MatMul")),
+        "macs": sum(macs(node) for node in model.graph if node.op_type in ("Conv", "ConvTranspose", "MatMul")),
         "fft_points": sum(math.prod(shape(node.outputs[0])) for node in model.graph if node.op_type == fft.OP_TYPE),
     }
 

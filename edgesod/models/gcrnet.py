@@ -16,6 +16,7 @@ from edgesod.models import backbones
 from edgesod.models.attention import attend
 from edgesod.models.layers import chain, conv, conv_bn, resize
 from edgesod.models.outputs import Supervised, head, supervised
+from edgesod.ops.pooling import pool_to
 
 
 @dataclass(frozen=True)
@@ -32,20 +33,6 @@ PAPER = Config(backbones.resnext50, widths=(64,) * 5, grids=(8, 16, 32, 32, 32),
 EDGE = Config(backbones.mobilenet, widths=(32, 32, 32, 16, 16), grids=(8, 8, 8, 8, 4), light=True)
 
 
-def pool_to(x: Tensor, grid: int) -> Tensor:
-    """Adaptive average pooling. Where the windows are uneven it is two matrix products, which any runtime has."""
-    height, width = x.shape[2:]
-    if height % grid == 0 and width % grid == 0:
-        return F.avg_pool2d(x, (height // grid, width // grid))
-
-    def windows(side: int) -> Tensor:
-        cells, pixels = torch.arange(grid, device=x.device), torch.arange(side, device=x.device)[:, None]
-        inside = ((pixels + 1) * grid > cells * side) & (pixels * grid < (cells + 1) * side)
-        return inside.to(x.dtype) / inside.to(x.dtype).sum(0)
-
-    return windows(height).T @ (x @ windows(width))
-
-
 class ContextRelation(nn.Module):
     """GCRL, with the 1×1 convolution that reads the relation: together they are attention with learnt values."""
 
@@ -56,7 +43,7 @@ class ContextRelation(nn.Module):
         self.norm = nn.BatchNorm2d(width)
 
     def forward(self, x: Tensor) -> Tensor:
-        keys = pool_to(self.key(x), self.values.shape[-1])
+        keys = pool_to(self.key(x), [self.values.shape[-1]] * 2)
         return F.relu(self.norm(attend(self.query(x), keys, self.values.expand_as(keys))))
 
 

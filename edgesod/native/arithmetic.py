@@ -16,6 +16,7 @@ _NODES = np.cos(np.linspace(0, np.pi, 200))
 _EXP = np.polyfit(0.35 * _NODES, np.exp(0.35 * _NODES), 6).tolist()
 _SINE = np.polyfit((1.6 * _NODES) ** 2, np.sin(1.6 * _NODES) / (1.6 * _NODES), 4).tolist()
 _ARC = np.polyfit(_NODES**2, np.arctan(_NODES) / _NODES, 8).tolist()
+_ATANH = np.polyfit((0.18 * _NODES) ** 2, np.arctanh(0.18 * _NODES) / (0.18 * _NODES), 3).tolist()
 _ERF = (0.0000430638, 0.0002765672, 0.0001520143, 0.0092705272, 0.0422820123, 0.0705230784, 1.0)
 
 
@@ -39,8 +40,50 @@ def exp(x: Expr) -> Expr:
     shifted = x * (1 / math.log(2)) + magic
     n, coarse = shifted - magic, 355 / 512
     rest = n * (coarse - math.log(2)) + (n * -coarse + x)
-    power = apply("bits", apply("shift", apply("bits", shifted, dtype=WORD), 23), dtype=FLOAT)
-    return _series(rest, [*_EXP[:-1], 1.0]) * power
+    scale = apply("bits", apply("shift", apply("bits", shifted, dtype=WORD), 23), dtype=FLOAT)
+    return _series(rest, [*_EXP[:-1], 1.0]) * scale
+
+
+def log(x: Expr) -> Expr:
+    """n ln 2 + 2 atanh((m − 1) / (m + 1)), with x = 2ⁿ m and m within √2 of 1. Under 1e-38, it stays near −88."""
+    bits = apply("bits", x, dtype=WORD)
+    n = apply("shift down", bits - np.float32(math.sqrt(0.5)).view(np.int32).item(), 23)
+    m = apply("bits", bits - apply("shift", n, 23), dtype=FLOAT)
+    ratio = (m - 1.0) / (m + 1.0)
+    result = as_float(n) * math.log(2) + _series(ratio * ratio, [2 * term for term in _ATANH]) * ratio
+    result = apply("where", apply("less", x, math.inf), result, x)
+    return apply("where", apply("less", 0.0, x), result, apply("where", apply("equal", x, 0.0), -math.inf, math.nan))
+
+
+def power(x: Expr, exponent: float) -> Expr:
+    """By products where the exponent is whole, since only then may `x` be negative."""
+    if exponent < 0:
+        return apply("div", 1.0, power(x, -exponent))
+    if exponent == 0.5:
+        return apply("sqrt", x)
+    if exponent % 1:
+        return exp(log(x) * exponent)
+    if exponent < 2:
+        return x if exponent else Literal(FLOAT, x.shape, 1.0)
+    root = power(x, exponent // 2)
+    return root * root * x if exponent % 2 else root * root
+
+
+def softplus(x: Expr) -> Expr:
+    return apply("max", x, 0.0) + log(exp(apply("fabs", x) * -1.0) + 1.0)
+
+
+def mish(x: Expr) -> Expr:
+    """x · tanh(softplus(x)) = x · n / (n + 2), with n = eˣ(eˣ + 2)."""
+    grown = exp(apply("min", x, 20.0))
+    n = grown * (grown + 2.0)
+    return x * (n / (n + 2.0))
+
+
+def tanh(x: Expr) -> Expr:
+    """Near 0 by its series, where the difference from 1 would cancel."""
+    near, far = _series(x * x, [2 / 15, -1 / 3, 1.0]) * x, apply("div", -2.0, exp(x * 2.0) + 1.0) + 1.0
+    return apply("where", apply("less", x * x, 0.01), near, far)
 
 
 def sigmoid(x: Expr) -> Expr:
@@ -66,10 +109,8 @@ def arctangent(x: Expr) -> Expr:
 
 def _over_tail(size: Expr, stretch: float = 1.0, gain: float = 1.0) -> Expr:
     """`gain` / (1 − erf(`stretch` · size)), which is a polynomial to the 16th power."""
-    power = _series(size, (gain ** (1 / 16) * stretch ** np.arange(len(_ERF))[::-1] * _ERF).tolist())
-    for _ in range(4):
-        power = power * power
-    return power
+    series = _series(size, (gain ** (1 / 16) * stretch ** np.arange(len(_ERF))[::-1] * _ERF).tolist())
+    return power(series, 16)
 
 
 def erf(x: Expr) -> Expr:
@@ -97,6 +138,11 @@ def as_float(x: Expr) -> Expr:
     if isinstance(x, Apply) and x.op == "saturate":  # never stored, so it need not become a byte
         return apply("roundeven", clamp(x.args[0], 0.0, 255.0))
     return x if x.dtype == FLOAT else apply("convert", x, dtype=FLOAT)
+
+
+def whole(x: Expr) -> Expr:
+    """A whole number from 0 to 2²³ as a word. Added to 2²³, it lands in the float's lowest bits."""
+    return apply("shift down", apply("shift", apply("bits", x + 2.0**23, dtype=WORD), 8), 8)
 
 
 def dequantize(x: Expr, scale: float, zero: int) -> Expr:

@@ -7,19 +7,31 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from edgesod.graph import shape
+from edgesod.graph import only_consumer, shape
 from edgesod.native.driver import Step, write_driver
 from edgesod.native.expressions import FLOAT, Expr, Load, UnsupportedError, walk
 from edgesod.native.kernel import Kernel, write_kernel
 from edgesod.native.memory import lay_out
 from edgesod.native.program import Program, allocate
 from edgesod.native.rules import RULES
+from edgesod.native.rules.pointwise import FUNCTIONS
 from edgesod.native.values import Call, is_constant, margin_for, sides
 from edgesod.runtime.executable import Cpu, Executable, aligned, llvm
 
 #: A longer expression is stored, since it would outgrow the registers and then the stack.
 MAX_PARTS = 150
 _KINDS = (ir.DataType.FLOAT, ir.DataType.UINT8, ir.DataType.BOOL)
+
+
+def _joins_again(value: ir.Value) -> bool:
+    """Whether all its readers feed one function of each element, as in x · sigmoid(x). One kernel then has them all."""
+
+    def way(node: ir.Node | None) -> set[ir.Node]:
+        if node is None or node.op_type not in FUNCTIONS or sides(node.outputs[0]) != sides(value):
+            return set()
+        return {node} | way(only_consumer(node.outputs[0]))
+
+    return not value.is_graph_output() and bool(set.intersection(*map(way, value.consumers())))
 
 
 def _lower(node: ir.Node, program: Program, values: dict[ir.Value, Expr]) -> None:
@@ -31,7 +43,7 @@ def _lower(node: ir.Node, program: Program, values: dict[ir.Value, Expr]) -> Non
         raise UnsupportedError(f"a {node.op_type} that gives indices or statistics")
     for value, x in zip(node.outputs, results, strict=False):
         x = program.reshape(x, sides(value))
-        shared = len(value.consumers()) + value.is_graph_output() > 1
+        shared = len(value.consumers()) + value.is_graph_output() > 1 and not _joins_again(value)
         values[value] = program.settle(x, margin_for(value)) if shared or len(list(walk(x))) > MAX_PARTS else x
 
 

@@ -106,12 +106,27 @@ class Cursor:
             return self.asm.splat(leaf.dtype, point.width, self._read(leaf.dtype, self.address(row, point.shifts)))
         if not (lanes := self._lanes(row, point)):
             return self._read(kind, self.address(row, point.shifts))
-        value = "poison"
+        return self._gather(leaf.dtype, lanes)
+
+    def _gather(self, dtype: str, lanes: Sequence[str]) -> str:
+        value, kind = "poison", vector(dtype, len(lanes))
         for lane, pointer in enumerate(lanes):
-            value = self.asm(
-                f"insertelement {kind} {value}, {leaf.dtype} {self._read(leaf.dtype, pointer)}, i32 {lane}"
-            )
+            value = self.asm(f"insertelement {kind} {value}, {dtype} {self._read(dtype, pointer)}, i32 {lane}")
         return value
+
+    def fetch(self, leaf: Expr, offsets: Expr, point: Point) -> str:
+        """What lies as many bytes behind the leaf's elements as the words of another leaf say."""
+        assert isinstance(leaf, Load)
+        assert isinstance(offsets, Load)
+
+        def address(shifts: Mapping[Loop, int]) -> str:
+            offset = self.asm(f"sext i32 {self._read(offsets.dtype, self.address(self.rows[offsets], shifts))} to i64")
+            return self._moved(self.address(self.rows[leaf], shifts), offset)
+
+        along = self.tile.along
+        if point.width == 1 or along is None or self.nest.fetches_whole(leaf, offsets, along):
+            return self._read(vector(leaf.dtype, point.width), address(point.shifts))
+        return self._gather(leaf.dtype, [address({**point.shifts, along: lane}) for lane in range(point.width)])
 
     def table(self, leaf: Expr) -> list[str]:
         """The 256 bytes that begin at a leaf, in rows of 16."""

@@ -55,6 +55,8 @@ class _Writer(Cursor):
             return self._sum(x.args, point)
         if x.op == "lookup":
             return self.asm.look_up(point.width, self.value(x.args[0], point), self.table(x.args[1]))
+        if x.op == "fetch":
+            return self.fetch(x.args[0], x.args[1], point)
         args = [self.value(one, point) for one in x.args]
         return self.asm.arithmetic(x.op, x.args[0].dtype, x.dtype, point.width, args)
 

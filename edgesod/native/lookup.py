@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 from edgesod.native import moves
-from edgesod.native.expressions import BYTE, Apply, Expr, Literal, apply, is_op, known, reduces, walk
+from edgesod.native.expressions import BYTE, Apply, Expr, Literal, Load, apply, is_op, known, reduces, view, walk
 from edgesod.native.program import Program
 
 #: Looking up 32 bytes takes about as long as this many instructions on floats.
@@ -23,8 +23,8 @@ def _source(x: Expr) -> Expr | None:
     def sources(part: Expr) -> frozenset[Expr]:
         if isinstance(part, Literal):
             return frozenset()
-        if type(part) is Apply and not is_op(part, "lookup"):
-            found = frozenset[Expr]().union(*map(sources, part.args))
+        if type(part) is Apply:
+            found = frozenset[Expr]().union(*map(sources, part.args[:1] if is_op(part, "lookup") else part.args))
             if len(found) == 1 and next(iter(found)).dtype == BYTE:
                 return found
         return frozenset([part])
@@ -40,6 +40,8 @@ def _at_each_level(x: Expr, source: Expr) -> Expr:
     def visit(part: Expr) -> Expr:
         if part is source:
             return levels
+        if isinstance(part, Load):  # an earlier table
+            return view(part.buffer, BYTE, [np.zeros(256, int)])
         own = replace(part, shape=levels.shape)
         return replace(own, args=tuple(map(visit, own.args))) if isinstance(own, Apply) else own
 
@@ -54,8 +56,9 @@ def tabulated(program: Program, x: Expr) -> Expr:
     if (source := _source(x)) is None:
         return x
     function = _at_each_level(x, source)
-    steps = sum(isinstance(part, Apply) for part in walk(function))
-    if steps * 32 / program.cpu.lanes < LOOKUP or math.prod(x.shape) < MIN_ELEMENTS:
+    steps = (part.op for part in walk(function) if isinstance(part, Apply))
+    cost = sum(LOOKUP if op == "lookup" else 32 / program.cpu.lanes for op in steps)
+    if cost < LOOKUP or math.prod(x.shape) < MIN_ELEMENTS:
         return x
     values, later = program.store(function), np.arange(256) % 128 >= 16
     rows = program.store(values - moves.take(values, 0, np.arange(256) - 16 * later) * known(later, BYTE))

@@ -95,6 +95,7 @@ class Nest:
         steps = [len(part.shape) > rank for part in parts if isinstance(part, Apply)]
         self._inner_steps, self._outer_steps = max(sum(steps), len(self.reductions)), steps.count(False)
         self._lookups = sum(is_op(part, "lookup") for part in parts)
+        self._fetches = [part.args for part in parts if isinstance(part, Apply) and part.op == "fetch"]
 
         self.starts, self.pinned, loops = [0] * len(self.leaves), list[Loop](), list[Loop]()
         for axis, side in enumerate(max(self.leaves, key=lambda leaf: len(leaf.shape)).shape):
@@ -142,6 +143,11 @@ class Nest:
     def is_dense(self, row: int, loop: Loop) -> bool:
         """Whether a leaf's elements along the loop are neighbours in memory."""
         return self._fixed[row] or loop.strides[row] == ITEM[self.leaves[row].dtype].itemsize
+
+    def fetches_whole(self, leaf: Expr, offsets: Expr, loop: Loop) -> bool:
+        """Whether what a "fetch" reads along the loop lies side by side."""
+        own, other = (next(row for row, one in enumerate(self.leaves) if one is x) for x in (leaf, offsets))
+        return self.is_dense(own, loop) and loop.strides[other] == 0
 
     def taps(self, tile: Tile) -> Loop | None:
         """The innermost folded loop, if it slides along the tile so that neighbours share what they load."""
@@ -191,6 +197,9 @@ class Nest:
             loads[inner] += self._loads(row, tile)
         cycles = (loads[0] + self._outer_steps * tile.height * (1 if sideways else vectors)) / 2 + 2
         cycles += LOOKUP_CYCLES * self._lookups * tile.height * -(-tile.width // 32)
+        if tile.along:
+            scattered = sum(not self.fetches_whole(leaf, offsets, tile.along) for leaf, offsets in self._fetches)
+            cycles += 2 * scattered * tile.height * tile.width
         cycles += (4 + vectors) * tile.height * sideways
         if self.reductions:
             first = self.reductions[0]

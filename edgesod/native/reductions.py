@@ -1,16 +1,14 @@
-"""Operators that fold axes or windows without weights, and bilinear resizing."""
+"""Operators that fold axes or windows without weights."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from edgesod.native import moves
-from edgesod.native.arithmetic import as_float, exp, integers
+from edgesod.native.arithmetic import as_float, clamp, exp, integers, log
 from edgesod.native.expressions import BYTE, Expr, apply, fold, known, reduces
-from edgesod.native.program import CHANNELS, Program
+from edgesod.native.program import Program
 from edgesod.native.windows import Windows
 
 
@@ -43,6 +41,17 @@ def softmax(program: Program, x: Expr, axis: int) -> Expr:
     return powers * moves.spread(factors, x.shape)
 
 
+def log_sum_exp(program: Program, x: Expr, axes: Sequence[int]) -> Expr:
+    x, largest = program.settle(x), float(np.finfo(np.float32).max)
+    top = program.store(clamp(over(program, "max", x, axes), -largest, largest))  # or infinities would cancel
+    return log(over(program, "add", exp(x - moves.spread(top, x.shape)), axes)) + top
+
+
+def log_softmax(program: Program, x: Expr, axis: int) -> Expr:
+    x = program.settle(x)
+    return x - _for_each(program, log_sum_exp(program, x, [axis]), x)
+
+
 def standardise(program: Program, x: Expr, axes: Sequence[int], epsilon: float) -> Expr:
     x = program.settle(x)
     centred = x - _for_each(program, mean(program, x, axes), x)
@@ -72,21 +81,3 @@ def average_pool(program: Program, x: Expr, windows: Windows, counts_pads: bool)
     factors = scale / np.outer(*counts)
     total = total - zero * math.prod(windows.taps) if zero else total
     return total * moves.spread(known(factors if np.ptp(factors) else factors[:1, :1]), total.shape)
-
-
-def _between(x: Expr, axis: int, positions: NDArray[Any]) -> Expr:
-    """Linear interpolation along one axis."""
-    at = positions.clip(0, x.shape[axis] - 1)
-    first = at.astype(int)
-    before, after = (moves.take(x, axis, places) for places in (first, np.minimum(first + 1, x.shape[axis] - 1)))
-    return (after - before) * moves.spread(known(at - first), before.shape, [axis]) + before
-
-
-def bilinear(program: Program, x: Expr, rows: NDArray[Any], columns: NDArray[Any]) -> Expr:
-    """The map at those positions."""
-    source, scale, zero = integers(x := program.settle(x)) or (x, 1.0, 0)
-    wide = _between(as_float(source), 3, columns)
-    if len(rows) > 2 * x.shape[2] or x.shape[CHANNELS] < program.cpu.lanes:  # each row is read often, or slowly
-        wide = program.store(wide)
-    result = _between(wide, 2, rows)
-    return (result - zero if zero else result) * scale if source is not x else result

@@ -20,20 +20,20 @@ from edgesod.native.loops import Nest
 from edgesod.native.program import CHANNELS, Program, allocate
 from edgesod.native.windows import Windows
 
-#: The steps of a short run. A long run is two of those.
-STEPS = 4
+#: The steps of a short run: the first of these that divides the channels. A long run is two short ones.
+STEPS = (4, 5, 3)
 #: The square of the largest sum, less a margin for the rounding of floats.
 LIMIT = 0.9999 * (2**15 - 1) ** 2
 #: Finding the pixels' caution takes this many times as long as a count of its operators says.
 CHECK = 1.5
 
 
-def _in_runs(x: Expr, order: Sequence[int]) -> Expr:
+def _in_runs(x: Expr, steps: int, order: Sequence[int]) -> Expr:
     """A layer's operand, with its taps first. The channels follow as halves (0), steps (1) and runs (2), in that order.
 
     A run's steps lie evenly apart, so that neighbouring runs are neighbours in memory.
     """
-    split = moves.take(x, 4, np.arange(x.shape[4]).reshape(2, STEPS, -1))
+    split = moves.take(x, 4, np.arange(x.shape[4]).reshape(2, steps, -1))
     return moves.transpose(split, [0, 1, 2, 3, 7, 8, *(4 + axis for axis in order)])
 
 
@@ -51,7 +51,9 @@ def _caution(pairs: Expr, weights: NDArray[np.int8], zero: int) -> Expr:
     """For each pixel, 0 if long runs are safe, 1 if short ones are, and else 2."""
 
     def energy(half: int) -> Expr:
-        own = (moves.take(moves.take(pairs, 7, np.array([step])), 6, np.array([half])) for step in range(STEPS))
+        own = (
+            moves.take(moves.take(pairs, 7, np.array([step])), 6, np.array([half])) for step in range(pairs.shape[7])
+        )
         return reduce(Expr.__add__, (apply("squares", one, zero, dtype=WORD) for one in own))
 
     first, second = as_float(energy(0)), as_float(energy(1))
@@ -70,12 +72,13 @@ def instead_of(
     The result's last axes are a run's halves and steps. Beside the inputs and weights, it has what the zero point takes
     off each short run and off the whole sum, and the pixels' caution.
     """
-    if windows.group > 1 or kernel.shape[1] % (8 * STEPS):
+    steps = next((count for count in STEPS if not kernel.shape[1] % (8 * count)), None)
+    if windows.group > 1 or steps is None:
         return None
-    weights = np.moveaxis(kernel, 1, -1).reshape(len(kernel), *windows.taps, 2, STEPS, -1, 2)
+    weights = np.moveaxis(kernel, 1, -1).reshape(len(kernel), *windows.taps, 2, steps, -1, 2)
     pairs = moves.take(replace(windows.inputs(padded, 2), dtype=SHORT), CHANNELS, np.arange(1))
-    caution = _caution(_in_runs(pairs, [0, 1, 2]), weights, zero)
-    words, factors = (_in_runs(x, [2, 0, 1]) for x in plain.args)
+    caution = _caution(_in_runs(pairs, steps, [0, 1, 2]), weights, zero)
+    words, factors = (_in_runs(x, steps, [2, 0, 1]) for x in plain.args)
     offsets: Expr = Literal(WORD, shape := words.shape, 0)
     start, levels = offsets, allocate(caution.shape, FLOAT)
     if zero:

@@ -1,4 +1,4 @@
-"""The special operators. Each module holds one schema, a NumPy `reference` and an `expand` into standard ONNX."""
+"""Operators that ONNX lacks. A special one has a schema, a NumPy `reference` and an `expand` into standard ONNX."""
 
 from edgesod.ops import dynamic_conv, fft, spectral_filter
 

@@ -11,6 +11,8 @@ from edgesod.native.products import Rounded
 from edgesod.native.values import Call, Rule, sides, stored_array
 from edgesod.native.windows import Windows, per_output
 
+MAX_RUNNING = 1024
+
 
 def _planar(call: Call, x: Expr) -> Expr:
     """A sequence as a map of one row."""
@@ -44,30 +46,6 @@ def _convolve(call: Call) -> Expr:
         return products.convolve_integers(call.program, call[0], layer, windows, call.next_grid, call.margin)
     result = products.convolve(call.program, _planar(call, call[0]), _planar(call, call[1]), windows)
     return result + per_output(call.program.settle(call[2]), result) if call.has(2) else result
-
-
-def _convolve_transposed(call: Call) -> Expr:
-    """Each place within a stride has taps of its own. An ordinary layer gives them all, and they are spread out."""
-    windows, kernel = _windows(call, shape(call.node.inputs[1])[2:]), call.array(1)
-    if kernel.ndim != 4 or windows.group > 1 or max(windows.dilations) > 1 or call.get("output_shape"):
-        raise UnsupportedError("a ConvTranspose with groups, dilation or another rank")
-    (batch, inputs, *size), outputs, (down, along) = call[0].shape, call.shape[1], windows.strides
-    reach = np.add(windows.taps, call.get("output_padding", [0, 0]))
-    rows, columns = (-(-reach // windows.strides)).tolist()
-    kernel = np.pad(
-        kernel, [(0, 0), (0, 0), (0, rows * down - kernel.shape[2]), (0, columns * along - kernel.shape[3])]
-    )
-    kernel = kernel.reshape(inputs, outputs, rows, down, columns, along)[:, :, ::-1, :, ::-1].transpose(
-        3, 5, 1, 0, 2, 4
-    )
-    height, width = size[0] + rows - 1, size[1] + columns - 1
-    cells = Windows((batch, down * along * outputs, height, width), (rows, columns), pads=[rows - 1, columns - 1] * 2)
-    x = products.convolve(call.program, call[0], known(kernel.reshape(-1, inputs, rows, columns)), cells)
-    x = moves.reshape(call.program.store(x), (batch, down, along, outputs, height, width))
-    x = moves.reshape(moves.transpose(x, [0, 3, 4, 1, 5, 2]), (batch, outputs, height * down, width * along))
-    for axis in (2, 3):
-        x = moves.take(x, axis, windows.pads[axis - 2] + np.arange(call.shape[axis]))
-    return x + per_output(call.program.settle(call[2]), x) if call.has(2) else x
 
 
 def _gemm(call: Call) -> Expr:
@@ -114,6 +92,18 @@ def _length(call: Call) -> Expr:
     return apply("sqrt", reductions.over(call.program, "add", call[0] * call[0], _axes(call)))
 
 
+def _running_sum(call: Call) -> Expr:
+    """As a product with a triangle of ones."""
+    x, order = call[0], list(range(len(call.shape)))
+    if x.shape[axis := call.array(1).item()] > MAX_RUNNING:
+        raise UnsupportedError(f"a CumSum of over {MAX_RUNNING} elements")
+    ones = np.tri(x.shape[axis], k=-call.get("exclusive", 0))
+    order[axis], order[-1] = order[-1], order[axis]
+    rows = moves.spread(turned := moves.transpose(x, order), (1, *turned.shape))
+    sums = matrices.multiply(call.program, rows, known(ones if call.get("reverse") else ones.T))
+    return moves.transpose(moves.reshape(sums, turned.shape), order)
+
+
 def _normalise_layer(call: Call) -> Expr:
     axes = range(len(call.shape))[call.get("axis", -1) :]
     gain, *shift = (moves.spread(call.program.settle(x), call.shape) for x in call.operands()[1:])
@@ -135,7 +125,6 @@ def _normalise_batch(call: Call) -> Expr:
 
 RULES: dict[str, Rule] = {
     "Conv": _convolve,
-    "ConvTranspose": _convolve_transposed,
     "Gemm": _gemm,
     "MatMul": _matmul,
     "MaxPool": lambda call: reductions.max_pool(call.program, _planar(call, call[0]), _windows(call)),
@@ -147,7 +136,11 @@ RULES: dict[str, Rule] = {
     "ReduceSum": lambda call: reductions.over(call.program, "add", call[0], _axes(call)),
     "ReduceMax": lambda call: reductions.over(call.program, "max", call[0], _axes(call)),
     "ReduceMin": lambda call: reductions.over(call.program, "min", call[0], _axes(call)),
+    "ReduceL1": lambda call: reductions.over(call.program, "add", apply("fabs", call[0]), _axes(call)),
     "ReduceL2": _length,
+    "ReduceLogSumExp": lambda call: reductions.log_sum_exp(call.program, call[0], _axes(call)),
+    "LogSoftmax": lambda call: reductions.log_softmax(call.program, call[0], call.get("axis", -1)),
+    "CumSum": _running_sum,
     "Softmax": _softmax,
     "LayerNormalization": _normalise_layer,
     "InstanceNormalization": _normalise_planes,

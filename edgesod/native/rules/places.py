@@ -1,4 +1,4 @@
-"""Operators that move, join, pad or resample elements."""
+"""Operators that move, join or pad elements."""
 
 import math
 from typing import Any
@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgesod.graph import shape
-from edgesod.native import moves, reductions
+from edgesod.native import moves
 from edgesod.native.arithmetic import dequantize, quantize
-from edgesod.native.expressions import FLOAT, Expr, UnsupportedError
+from edgesod.native.expressions import Expr, UnsupportedError
 from edgesod.native.values import Call, Rule
 
 
@@ -58,18 +58,23 @@ def _pad(call: Call) -> Expr:
     return x if x.shape == call.shape else call.program.framed(x, around, call.array(2).item() if call.has(2) else 0)
 
 
+def _by_rows(call: Call, x: Expr, indices: NDArray[Any]) -> tuple[Expr, NDArray[Any]]:
+    """`x` with the axes that each of the `indices` points into as one, and the number of each place on those."""
+    leading, rest = x.shape[: indices.shape[-1]], x.shape[indices.shape[-1] :]
+    return call.program.reshape(x, (math.prod(leading), *rest)), np.arange(math.prod(leading)).reshape(leading)
+
+
 def _scatter(call: Call) -> Expr:
-    """At fixed places, it is a choice among the old elements and the new."""
+    """At fixed places, it is a choice among the old rows and the new."""
     if call.get("reduction", "none") != "none":
         raise UnsupportedError(f"a {call.node.op_type} that adds up")
-    old, new = (call.program.reshape(x, (math.prod(x.shape),)) for x in (call[0], call[2]))
-    sources, indices = np.arange(old.shape[0]).reshape(call.shape), call.array(1)
-    places = tuple(np.moveaxis(indices, -1, 0))
+    indices = call.array(1)
     if call.node.op_type == "ScatterElements":
         axis = call.get("axis", 0) % indices.ndim
-        places = tuple(indices if one == axis else own for one, own in enumerate(np.indices(indices.shape)))
-    sources[places] = old.shape[0] + np.arange(new.shape[0]).reshape(sources[places].shape)
-    return call.program.join([old, new], 0).at(0, sources.ravel())
+        indices = np.stack([indices if one == axis else own for one, own in enumerate(np.indices(indices.shape))], -1)
+    (old, sources), count = _by_rows(call, call[0], indices), math.prod(indices.shape[:-1])
+    sources[tuple(np.moveaxis(indices, -1, 0))] = old.shape[0] + np.arange(count).reshape(indices.shape[:-1])
+    return call.program.join([old, call.program.reshape(call[2], (count, *old.shape[1:]))], 0).at(0, sources.ravel())
 
 
 def _depth_to_space(call: Call) -> Expr:
@@ -81,32 +86,11 @@ def _depth_to_space(call: Call) -> Expr:
     return moves.transpose(call.program.reshape(call[0], (batch, channels, block, block, *sides)), [0, 1, 4, 2, 5, 3])
 
 
-def _positions(call: Call, axis: int) -> NDArray[Any]:
-    """Where each new pixel lies among the old ones."""
-    before, after = call[0].shape[axis], call.shape[axis]
-    scale = call.array(2)[axis - 4] if call.has(2) and call.array(2).size else after / before
-    new, rule = np.arange(after), call.get("coordinate_transformation_mode", "half_pixel")
-    if rule == "align_corners":
-        return new * (before - 1) / max(after - 1, 1)
-    if rule == "asymmetric":  # in 32 bits, since a nearest pixel can depend on the last one
-        return new.astype(np.float32) / np.float32(scale)
-    if rule not in ("half_pixel", "pytorch_half_pixel"):
-        raise UnsupportedError(f"resizing by the rule {rule}")
-    return np.zeros(1) if rule == "pytorch_half_pixel" and after == 1 else (new + 0.5) / scale - 0.5
-
-
-def _resize(call: Call) -> Expr:
-    x, mode = call[0], call.get("mode", "nearest")
-    if len(x.shape) != 4 or x.shape[:2] != call.shape[:2] or call.get("antialias", 0):
-        raise UnsupportedError("resizing anything but planes, or with antialiasing")
-    if mode == "linear" and x.dtype == FLOAT:
-        return reductions.bilinear(call.program, x, _positions(call, 2), _positions(call, 3))
-    if mode != "nearest" or call.get("nearest_mode") != "floor":
-        raise UnsupportedError(f"this kind of {mode} resizing")
-    x = call.program.settle(x)
-    for axis in (2, 3):
-        x = moves.take(x, axis, _positions(call, axis).clip(0, x.shape[axis] - 1).astype(int))
-    return x
+def _gather_places(call: Call) -> Expr:
+    if call.get("batch_dims"):
+        raise UnsupportedError("a GatherND in batches")
+    rows, numbers = _by_rows(call, call[0], indices := call.array(1))
+    return _taken(call, rows, 0, numbers[tuple(np.moveaxis(indices, -1, 0))])
 
 
 RULES: dict[str, Rule] = {
@@ -114,6 +98,7 @@ RULES: dict[str, Rule] = {
     "Transpose": lambda call: moves.transpose(call[0], call.get("perm", range(len(call.shape))[::-1])),
     "Expand": lambda call: moves.spread(call.program.settle(call[0]), call.shape),
     "Gather": lambda call: _taken(call, call[0], call.get("axis", 0), call.array(1)),
+    "GatherND": _gather_places,
     "Slice": _slice,
     "Tile": _tile,
     "Split": _split,
@@ -122,5 +107,4 @@ RULES: dict[str, Rule] = {
     "ScatterND": _scatter,
     "ScatterElements": _scatter,
     "DepthToSpace": _depth_to_space,
-    "Resize": _resize,
 }

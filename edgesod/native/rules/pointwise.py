@@ -6,11 +6,13 @@ from functools import partial, reduce
 
 import onnx_ir as ir
 
-from edgesod.native import moves
-from edgesod.native.arithmetic import arctangent, dequantize, erf, exp, gelu, integers, quantize, sigmoid, sine
+from edgesod.native import arithmetic, moves
+from edgesod.native.arithmetic import dequantize, exp, gelu, integers, quantize, sigmoid, sine
 from edgesod.native.expressions import BYTE, FLOAT, Expr, Literal, Reduce, UnsupportedError, apply, walk
 from edgesod.native.lookup import tabulated
 from edgesod.native.values import Call, Rule, grid_of
+
+MAX_EXPONENT = 16
 
 
 def _each(function: Callable[..., Expr]) -> Rule:
@@ -37,8 +39,9 @@ def _times(x: Expr, factor: Expr) -> Expr:
 
 
 def _power(x: Expr, exponent: Expr) -> Expr:
-    if isinstance(exponent, Literal) and exponent.value in (1, 2, 3, 4):
-        return reduce(Expr.__mul__, [x] * int(exponent.value))
+    """Past `MAX_EXPONENT`, and for exponents that vary, the C library takes one element at a time."""
+    if isinstance(exponent, Literal) and abs(exponent.value) <= MAX_EXPONENT:
+        return arithmetic.power(x, exponent.value)
     return apply("pow", x, exponent)
 
 
@@ -54,6 +57,15 @@ def _hard_sigmoid(x: Expr, slope: float = 1 / 6, offset: float = 0.5) -> Expr:
 
 def _leaky(x: Expr, slope: Expr | float) -> Expr:
     return apply("where", apply("less", x, 0.0), x * slope, x)
+
+
+def _elu(x: Expr, alpha: float, width: float = 1.0) -> Expr:
+    return apply("where", apply("less", x, 0.0), exp(x * (1 / width)) * alpha - alpha, x)
+
+
+def _is_infinite(call: Call) -> Expr:
+    signs = [sign for sign, key in ((1, "detect_positive"), (-1, "detect_negative")) if call.get(key, 1)]
+    return sum((apply("equal", call[0], sign * math.inf) for sign in signs), Literal(FLOAT, call.shape, 0.0))
 
 
 def _clip(call: Call) -> Expr:
@@ -79,10 +91,10 @@ def _dequantize(call: Call) -> Expr:
 _PLAIN = {
     **{"Add": "add", "Sub": "sub", "Div": "div", "And": "mul", "Or": "max", "Abs": "fabs"},
     **{"Less": "less", "LessOrEqual": "at most", "Equal": "equal", "Where": "where", "Round": "roundeven"},
-    **{name: name.lower() for name in ("Sqrt", "Log", "Tanh", "Floor", "Ceil")},
+    **{name: name.lower() for name in ("Sqrt", "Floor", "Ceil")},
 }
 
-RULES: dict[str, Rule] = {
+FUNCTIONS: dict[str, Rule] = {
     **{name: _each(partial(apply, op)) for name, op in _PLAIN.items()},
     "Mul": _each(_times),
     "Max": _each(lambda *args: reduce(partial(apply, "max"), args)),
@@ -91,6 +103,7 @@ RULES: dict[str, Rule] = {
     "GreaterOrEqual": _each(lambda left, right: apply("at most", right, left)),
     "Not": _each(lambda x: apply("sub", 1.0, x)),
     "IsNaN": _each(lambda x: apply("sub", 1.0, apply("equal", x, x))),
+    "IsInf": _is_infinite,
     "Neg": _each(lambda x: x * -1.0),
     "Reciprocal": _each(lambda x: apply("div", 1.0, x)),
     "Sign": _each(lambda x: apply("less", 0.0, x) - apply("less", x, 0.0)),
@@ -100,15 +113,19 @@ RULES: dict[str, Rule] = {
     "HardSigmoid": lambda call: _hard_sigmoid(call[0], call.get("alpha", 0.2), call.get("beta", 0.5)),
     "HardSwish": _each(lambda x: x * _hard_sigmoid(x)),
     "Gelu": lambda call: _gelu(call[0], call.get("approximate", "none")),
-    "Exp": _each(exp),
+    "Elu": lambda call: _elu(call[0], call.get("alpha", 1.0)),
+    "Celu": lambda call: _elu(call[0], call.get("alpha", 1.0), call.get("alpha", 1.0)),
+    "Selu": lambda call: _elu(call[0], call.get("alpha", 1.6732632)) * call.get("gamma", 1.050701),
+    **{name: _each(getattr(arithmetic, name.lower())) for name in ("Exp", "Log", "Erf", "Tanh", "Softplus", "Mish")},
     "Sin": _each(sine),
     "Cos": _each(partial(sine, half_turns=0.5)),
-    "Atan": _each(arctangent),
-    "Erf": _each(erf),
+    "Atan": _each(arithmetic.arctangent),
     "Sigmoid": _each(sigmoid),
     "Pow": _each(_power),
     "Clip": _clip,
     "Cast": _cast,
+}
+RULES: dict[str, Rule] = FUNCTIONS | {
     "QuantizeLinear": lambda call: tabulated(call.program, quantize(call[0], *grid_of(call.node))),
     "DequantizeLinear": _dequantize,
 }
