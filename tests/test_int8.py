@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from edgesod.compiler.convolutions import Convolution
 from edgesod.graph import constant
 from edgesod.models.layers import chain, conv_bn, resize
-from edgesod.quantize import cpu_regions, stretch, tensorrt_qdq
+from edgesod.quantize import cpu_regions, stretch, tensorrt_qdq, uneven
 from edgesod.quantize.calibrate import calibrate
 from edgesod.quantize.ranges import METHODS, choose_range
 from edgesod.quantize.regions import layers
@@ -186,13 +186,59 @@ def test_dense_weights_cannot_saturate_a_cpu_without_vnni():
     assert_close(result.backend()(x), eager(layer, x), 0.02)
 
 
-def test_a_layer_that_int8_would_slow_stays_in_float_on_the_cpu_alone(monkeypatch):
+def test_a_layer_that_int8_would_slow_stays_in_float_on_onnx_runtime_alone(monkeypatch):
     monkeypatch.undo()
     layers = {"thin": nn.Conv2d(32, 32, 3, groups=32), "wide": nn.Conv2d(32, 32, 3)}
     model = compiled(Function(lambda x, thin, wide: wide(thin(x).sin()).neg(), **layers), x := noise(1, 32, 20, 20))
     cpu, jetson = (lowered(model, target, "int8", [x]) for target in options.TARGETS)
     assert (cpu.facts["slower_layers"], cpu.facts["float_layers"]) == (["layers.thin/Conv_0"], [])
     assert (op_types(cpu.judged).count("QuantizeLinear"), len(lint_tensorrt(jetson.judged))) == (2, 2)
+    assert lowered(model, "cpu", "int8", [x], plain=True).facts["int8_layers"] == 2
+
+
+GRAPHS = [("cpu", False), ("cpu", True), ("jetson", False)]
+
+
+def _behind(activation, gains):
+    """Channels of those widths, and a depthwise layer that evens them out. Returns each graph's result and error."""
+    torch.manual_seed(0)
+    first, second = nn.Conv2d(16, 16, 1, bias=False), nn.Conv2d(16, 16, 3, padding=1, groups=16)
+    first.weight.data, second.weight.data = torch.diag(gains), second.weight.data / gains[:, None, None, None]
+    first.weight.data = first.weight.data[..., None, None]
+    net, x = nn.Sequential(first, activation, second), noise(1, 16, 24, 24)
+    model, expected = compiled(net, x), eager(net, x)
+    return lambda target, plain, in_float=(): (
+        result := lowered(model, target, "int8", [x], "minmax", in_float, plain),
+        (result.backend()(x) - expected).std() / expected.std(),
+    )
+
+
+@pytest.mark.parametrize(("target", "plain"), GRAPHS)
+@pytest.mark.parametrize("activation", [nn.SiLU(), nn.Hardswish()], ids=str)
+def test_narrow_channels_behind_any_activation_reach_a_depthwise_layer(activation, target, plain, monkeypatch):
+    run = _behind(activation, torch.tensor([16] + [0.5] * 15))
+    result, error = run(target, plain)
+    assert result.facts["int8_layers"] == (2 if plain or target == "jetson" else 0)
+    assert target == "cpu" or len(lint_tensorrt(result.judged)) == 2
+    assert run(target, plain, ["2/Conv_0"])[1] < error + 1e-6  # the first layer's result is still not rounded
+    monkeypatch.setattr(uneven, "UNEVEN", np.inf)
+    assert error < 0.25 * run(target, plain)[1]
+
+
+def test_even_channels_are_left_alone():
+    result, error = _behind(nn.SiLU(), torch.ones(16))("jetson", False)
+    assert (op_types(result.judged).count("Mul"), error < 0.05) == (1, True)
+
+
+@pytest.mark.parametrize(("target", "plain"), GRAPHS)
+@pytest.mark.parametrize("groups", [1, 16])
+def test_a_transposed_convolution_is_rounded(groups, target, plain):
+    torch.manual_seed(0)
+    up = nn.ConvTranspose2d(16, 16, 4, 2, 1, groups=groups)
+    net, x = nn.Sequential(up, nn.ReLU(), nn.Conv2d(16, 16, 3)), noise(2, 16, 9, 12)
+    result, expected = lowered(compiled(net, x), target, "int8", [x], plain=plain), eager(net, x)
+    assert result.facts["int8_mac_share"] == 1
+    assert (result.backend()(x) - expected).std() < 0.05 * expected.std()
 
 
 def test_a_folded_chains_border_and_a_folded_doubling_stay_integer():

@@ -119,11 +119,13 @@ class IntegerConvolution:
             return math.gcd(sides[3], 2 if conv.taps[1] >= 3 else 1)
         return math.gcd(sides[3], BLOCK // sides[1]) if BLOCK % sides[1] == 0 else 1
 
-    def as_it_is(self, op: Builder, result: Grid) -> ir.Value:
+    def unrounded(self, op: Builder) -> ir.Value:
         conv = self.conv
         constants = layer_constants(op, conv.kernel, 0, self.scales, conv.bias, self.grid)
-        real = op("Conv", self.grid.restore(op, conv.source), *constants, **conv.attributes)
-        return as_bytes(result.quantize(op, real), conv.output_shape)
+        return op("Conv", self.grid.restore(op, conv.source), *constants, **conv.attributes)
+
+    def as_it_is(self, op: Builder, result: Grid) -> ir.Value:
+        return as_bytes(result.quantize(op, self.unrounded(op)), self.conv.output_shape)
 
     def emit(self, op: Builder, result: Grid) -> ir.Value:
         """The output, as integers on the grid `result`."""

@@ -5,9 +5,11 @@ Activations are unsigned, with a zero point.
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from edgesod.compiler.convolutions import Convolution
 from edgesod.graph import Builder, attributes_of, constant, ints, only_consumer, operand, producer, shape, tidy, typed
@@ -30,9 +32,8 @@ class Twin:
 
 
 class _Placement:
-    def __init__(self, graph: ir.Graph, calibration: Calibration, in_float: Collection[str], plain: bool) -> None:
-        self.op, self.calibration, self.plain = Builder(graph), calibration, plain
-        self.nodes = dict.fromkeys(integer_nodes(graph, in_float))
+    def __init__(self, graph: ir.Graph, calibration: Calibration, nodes: list[ir.Node], plain: bool) -> None:
+        self.op, self.calibration, self.plain, self.nodes = Builder(graph), calibration, plain, dict.fromkeys(nodes)
         self.twins: dict[ir.Value, Twin] = {}
         #: The measured value that each dequantized one stands for.
         self.measured: dict[ir.Value, ir.Value] = {}
@@ -60,17 +61,22 @@ class _Placement:
         self.twins[value] = self.twins[restored] = Twin(grid, as_bytes(integers, shape(value)), restored)
         self.measured[restored] = value
 
-    def convolution(self, conv: Convolution, grid: Grid) -> ir.Value:
-        means = self.calibration.means(self.measured.get(conv.source, conv.source))
+    def means(self, value: ir.Value) -> NDArray[Any] | None:
+        return self.calibration.means(self.measured.get(value, value))
+
+    def layer(self, conv: Convolution) -> IntegerConvolution:
         if conv.source in self.joins:
-            layer = self.joins[conv.source].read_by(conv, means)
-        else:
+            return self.joins[conv.source].read_by(conv, self.means(conv.source))
+        twin = self.twin(conv.source)
+        return IntegerConvolution.rounded(replace(conv, source=twin.integers), twin.grid, self.means(conv.source))
+
+    def convolution(self, conv: Convolution, grid: Grid) -> ir.Value:
+        if self.plain:
+            return self.layer(conv).as_it_is(self.op, grid)
+        if is_stem(conv) and conv.source not in self.joins:
             twin = self.twin(conv.source)
-            on_integers = replace(conv, source=twin.integers)
-            if is_stem(conv) and not self.plain:
-                return stem(self.op, on_integers, twin.grid, means, grid)
-            layer = IntegerConvolution.rounded(on_integers, twin.grid, means)
-        return layer.as_it_is(self.op, grid) if self.plain else layer.emit(self.op, grid)
+            return stem(self.op, replace(conv, source=twin.integers), twin.grid, self.means(conv.source), grid)
+        return self.layer(conv).emit(self.op, grid)
 
     def arithmetic(self, node: ir.Node, grid: Grid) -> ir.Value:
         """The node's own result on `grid`, before any activation."""
@@ -143,13 +149,21 @@ class _Placement:
 
 
 def insert_cpu_qdq(
-    model: ir.Model, calibration: Calibration, in_float: Collection[str] = (), plain: bool = False
+    model: ir.Model,
+    calibration: Calibration,
+    in_float: Collection[str] = (),
+    plain: bool = False,
+    unrounded: Collection[ir.Node] = (),
 ) -> None:
     """Put every layer in INT8 but those named in `in_float`.
 
-    A `plain` graph has the same grids, but each operator as itself and not in a form that suits ONNX Runtime's kernels.
+    A `plain` graph has each operator as itself, and not in a form that suits ONNX Runtime's kernels. Its `unrounded`
+    convolutions give floats.
     """
-    placement = _Placement(model.graph, calibration, in_float, plain)
+    placement = _Placement(model.graph, calibration, integer_nodes(model.graph, in_float, unrounded), plain)
     for node in placement.nodes:
-        placement.place(node)
+        if node in unrounded:
+            placement.op.replace(node.outputs[0], placement.layer(Convolution.required(node)).unrounded(placement.op))
+        else:
+            placement.place(node)
     tidy(model)

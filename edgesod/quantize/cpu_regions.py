@@ -1,7 +1,7 @@
 """Which nodes of the CPU's graph are integer.
 
 Once a map is integer it stays so through sums, gates, pooling, resizing and concatenation, so that maps are not
-converted between layers. A group of integer nodes with too little work to pay for its conversions stays in float.
+converted between layers. For ONNX Runtime, a group with too little work to pay for its conversions stays in float.
 """
 
 import math
@@ -18,7 +18,7 @@ from edgesod.quantize.regions import activated, layers, spectral_nodes
 ARITHMETIC = {"Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool", "LeakyRelu"}
 #: Run on the integers as they are, so their output keeps their input's scale.
 SELECTING = {"MaxPool", "ReduceMax", "Resize", "Slice", "Split", "DepthToSpace"}
-#: Converting one element to or from INT8, and its layout, takes the time that INT8 saves on this many MACs.
+#: In ONNX Runtime, converting an element and its layout takes the time that INT8 saves on this many MACs.
 MACS_PER_CONVERSION = 50
 
 
@@ -49,15 +49,15 @@ def _operands(node: ir.Node) -> list[ir.Value]:
     return inputs if node.op_type == "Concat" else list(filter(is_map, inputs))
 
 
-def integer_nodes(graph: ir.Graph, in_float: Collection[str]) -> list[ir.Node]:
-    """In the graph's order."""
+def integer_nodes(graph: ir.Graph, in_float: Collection[str], unrounded: Collection[ir.Node] = ()) -> list[ir.Node]:
+    """In the graph's order. The `unrounded` layers read integers, but give floats."""
     nodes, spectral = {node for key, node in layers(graph).items() if key not in in_float}, spectral_nodes(graph)
     values, rounded = set[ir.Value](), {node.inputs[0] for node in nodes}
     for node in graph:
         operands = [] if node in spectral else _operands(node)
         if values.intersection(operands) and all(value in values or value in rounded for value in operands):
             nodes.add(node)
-        if node in nodes and node.op_type != "MatMul":
+        if node in nodes and node.op_type != "MatMul" and node not in unrounded:
             values.update(results(node))
     # Where a result will be rounded anyway, rounding one operand is less work than restoring another, and a map is
     # less work to round before it is enlarged.
@@ -94,7 +94,7 @@ def _pays(group: set[ir.Node]) -> bool:
 
 
 def slower_layers(graph: ir.Graph) -> list[str]:
-    """The layers that INT8 would slow down. A count decides and no clock, so that an export is repeatable."""
+    """Those that INT8 would slow down in ONNX Runtime. A count decides, so that an export is repeatable."""
     idle = {node for group in _groups(integer_nodes(graph, ())) if not _pays(group) for node in group}
     return [key for key, node in layers(graph).items() if node in idle]
 

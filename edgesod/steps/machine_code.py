@@ -25,6 +25,5 @@ def float_twin(compiled: Compiled, lowered: Sequence[Lowered], preprocessing: Pr
 def choose_route(tuned: Lowered, plain: Lowered, preprocessing: Preprocessing) -> list[Lowered]:
     """Both, with the one that runs here first."""
     code = try_machine_code(plain.judged, OnnxBackend(serialise(tuned.judged), 1), preprocessing)
-    facts = tuned.facts | {"route": describe_route(code)}
-    tuned, plain = replace(tuned, facts=facts), replace(plain, facts=facts)
+    tuned, plain = (replace(one, facts=one.facts | {"route": describe_route(code)}) for one in (tuned, plain))
     return [tuned, plain] if isinstance(code, str) else [replace(plain, code=code), tuned]

@@ -49,7 +49,8 @@ def lower_targets(
         return [one for target in options.targets for one in graphs(target)]
 
     def trial(target: str, in_float: Collection[str]) -> Backend:
-        return lower(model, target, "int8", calibration, in_float).backend()
+        """Of the CPU's graphs, the plain one rounds more."""
+        return lower(model, target, "int8", calibration, in_float, plain=True).backend()
 
     probes = [(batch, reference.backend(batch)) for batch in batches(evidence.search, reference, "probing")]
     lowered = []

@@ -12,7 +12,7 @@ from edgesod.compiler.chunk_attention import chunk_attention
 from edgesod.compiler.lower_special import expand_special, mark_plugins
 from edgesod.compiler.pool_on_cpu import pool_on_cpu
 from edgesod.compiler.tune_for_cpu import tune_for_cpu
-from edgesod.graph import DOMAIN, macs, serialise
+from edgesod.graph import DOMAIN, macs, name, serialise
 from edgesod.quantize.cpu_qdq import insert_cpu_qdq
 from edgesod.quantize.cpu_regions import slower_layers
 from edgesod.quantize.fp16 import convert_to_fp16, fp32_nodes, store_weights_in_fp16
@@ -21,6 +21,7 @@ from edgesod.quantize.scales import Calibration
 from edgesod.quantize.simulate import simulator
 from edgesod.quantize.stretch import stretch_channels
 from edgesod.quantize.tensorrt_qdq import insert_tensorrt_qdq
+from edgesod.quantize.uneven import even_out, find_uneven
 from edgesod.runtime.executable import Executable
 from edgesod.runtime.native_backend import NativeBackend
 from edgesod.runtime.onnx_backend import Backend, OnnxBackend, count_threads
@@ -63,6 +64,12 @@ def _int8_facts(model: ir.Model, in_float: Collection[str], slower: Collection[s
     }
 
 
+def _round_plainly(model: ir.Model, calibration: Calibration, in_float: Collection[str]) -> None:
+    uneven = find_uneven(model.graph, calibration)
+    calibration = stretch_channels(model, even_out(model, calibration, uneven, in_float), in_float)
+    insert_cpu_qdq(model, calibration, in_float, plain=True, unrounded={one.writer for one in uneven})
+
+
 def lower(
     source: ir.Model,
     target: str,
@@ -79,10 +86,15 @@ def lower(
     if target == "cpu":
         pool_on_cpu(model)
         chunk_attention(model)
-        if precision == "int8":
+        if precision == "int8" and plain:  # machine code rounds a result as it stores it, which costs little
+            facts = _int8_facts(source, in_float)
+            _round_plainly(model, calibration, in_float)
+        elif precision == "int8":  # ONNX Runtime would round an uneven map before its activation
+            ends = [node for one in find_uneven(model.graph, calibration) for node in (one.writer, one.reader)]
+            in_float = {*in_float, *(name(node.outputs[0]) for node in ends)}
             facts = _int8_facts(source, in_float, slower := slower_layers(model.graph))
             in_float = {*in_float, *slower}
-            insert_cpu_qdq(model, stretch_channels(model, calibration, in_float), in_float, plain)
+            insert_cpu_qdq(model, stretch_channels(model, calibration, in_float), in_float)
         elif precision == "fp16":
             store_weights_in_fp16(model)
         tune_for_cpu(model, plain)
@@ -94,6 +106,7 @@ def lower(
         if precision == "int8":
             in_float = {*in_float, *wide}
             facts |= _int8_facts(source, in_float)
+            calibration = even_out(model, calibration, find_uneven(model.graph, calibration), in_float)
             insert_tensorrt_qdq(model, stretch_channels(model, calibration, in_float), in_float)
         convert_to_fp16(model, wide)
     special = any(node.domain == DOMAIN for node in model.graph)
