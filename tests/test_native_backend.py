@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from helpers import Function, assert_close, compiled, lowered, native, needs_machine_code, noise
+from native_graphs import GRID, graph_of
 from torch import nn
 
 import edgesod
@@ -95,14 +96,26 @@ def test_code_that_is_wrong_or_slower_is_not_kept(plain, backend, monkeypatch):
     assert "differ" in trial.try_machine_code(plain.judged, backend, preprocessing)
 
 
+def test_code_may_differ_as_much_as_faint_noise_moves_an_unstable_network(monkeypatch):
+    def unstable(op, x):
+        return GRID.restore(op, GRID.quantize(op, op("Sin", op("Mul", x, np.float32(1e4)))))
+
+    monkeypatch.setattr(trial, "NativeBackend", Spoiled)
+    monkeypatch.setattr(trial, "SLOWER", np.inf)
+    graph, preprocessing = graph_of(unstable, SIDES), Preprocessing(*SIDES[2:])
+    assert not isinstance(trial.try_machine_code(graph, abs, preprocessing), str)
+    monkeypatch.setattr(trial, "JITTER", 0.0)
+    assert "differ" in trial.try_machine_code(graph, abs, preprocessing)
+
+
 class Spoiled(NativeBackend):
     def __call__(self, batch):
         return super().__call__(batch) + 0.004
 
 
 def test_a_network_without_a_kernel_runs_on_onnx_runtime_and_says_why(tmp_path):
-    net = Function(lambda x: x[:, :1].cumsum(3) / 9)
+    net = Function(lambda x: x.prod(1, keepdim=True))
     bundle = edgesod.export(net, "fp32", input_size=32, target="cpu", out=tmp_path)
-    assert bundle.manifest["targets"]["cpu"]["route"].endswith("no machine code for the operator CumSum")
+    assert bundle.manifest["targets"]["cpu"]["route"].endswith("no machine code for the operator ReduceProd")
     assert isinstance((predictor := edgesod.load(bundle)).backend, OnnxBackend)
     assert np.ptp(predictor.predict(Scene(0).read()[0])) > 0.1

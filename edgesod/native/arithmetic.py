@@ -13,7 +13,7 @@ Grid = tuple[float, int]
 
 #: Highest power first: least-squares fits at Chebyshev nodes, and formula 7.1.28 of Abramowitz and Stegun.
 _NODES = np.cos(np.linspace(0, np.pi, 200))
-_EXP = np.polyfit(0.35 * _NODES, np.exp(0.35 * _NODES), 6).tolist()
+_EXP = np.polyfit(0.35 * _NODES, np.expm1(0.35 * _NODES) / (0.35 * _NODES), 4).tolist()
 _SINE = np.polyfit((1.6 * _NODES) ** 2, np.sin(1.6 * _NODES) / (1.6 * _NODES), 4).tolist()
 _ARC = np.polyfit(_NODES**2, np.arctan(_NODES) / _NODES, 8).tolist()
 _ATANH = np.polyfit((0.18 * _NODES) ** 2, np.arctanh(0.18 * _NODES) / (0.18 * _NODES), 3).tolist()
@@ -31,17 +31,16 @@ def clamp(x: Expr, low: Expr | float, high: Expr | float) -> Expr:
     return apply("min", apply("max", x, low), high)
 
 
-def exp(x: Expr) -> Expr:
+def exp(x: Expr, bounded: bool = False) -> Expr:
     """2ⁿ · exp(r), with x = n ln 2 + r. Added to 1.5 · 2²³, n is rounded and lands in the float's lowest bits.
 
-    Results under about 1e-38 are zero, and those over about 2e38 are infinite.
+    Results under about 1e-38 are zero, and those over about 2e38 are infinite. A `bounded` x is under 88.
     """
-    x, magic = clamp(x, -88.0, 89.0), 1.5 * 2**23 + 127
+    x, magic = apply("max", x, -88.0) if bounded else clamp(x, -88.0, 89.0), 1.5 * 2**23 + 127
     shifted = x * (1 / math.log(2)) + magic
-    n, coarse = shifted - magic, 355 / 512
-    rest = n * (coarse - math.log(2)) + (n * -coarse + x)
+    rest = (shifted - magic) * -math.log(2) + x  # fused, so the product is not rounded
     scale = apply("bits", apply("shift", apply("bits", shifted, dtype=WORD), 23), dtype=FLOAT)
-    return _series(rest, [*_EXP[:-1], 1.0]) * scale
+    return _series(rest, [*_EXP, 1.0]) * scale
 
 
 def log(x: Expr) -> Expr:
@@ -70,12 +69,12 @@ def power(x: Expr, exponent: float) -> Expr:
 
 
 def softplus(x: Expr) -> Expr:
-    return apply("max", x, 0.0) + log(exp(apply("fabs", x) * -1.0) + 1.0)
+    return apply("max", x, 0.0) + log(exp(apply("fabs", x) * -1.0, bounded=True) + 1.0)
 
 
 def mish(x: Expr) -> Expr:
     """x · tanh(softplus(x)) = x · n / (n + 2), with n = eˣ(eˣ + 2)."""
-    grown = exp(apply("min", x, 20.0))
+    grown = exp(apply("min", x, 20.0), bounded=True)
     n = grown * (grown + 2.0)
     return x * (n / (n + 2.0))
 

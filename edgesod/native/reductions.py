@@ -32,7 +32,7 @@ def _for_each(program: Program, summary: Expr, x: Expr) -> Expr:
 def softmax_parts(program: Program, x: Expr, axis: int) -> tuple[Expr, Expr]:
     """The powers, and what each row of them is multiplied by."""
     x = program.settle(x)
-    powers = program.store(exp(x - _for_each(program, over(program, "max", x, [axis]), x)))
+    powers = program.store(exp(x - _for_each(program, over(program, "max", x, [axis]), x), bounded=True))
     return powers, program.store(apply("div", 1.0, over(program, "add", powers, [axis])))
 
 

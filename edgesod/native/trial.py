@@ -6,6 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from edgesod.data.generated import Scene
+from edgesod.data.images import Floats
 from edgesod.data.preprocess import Preprocessing
 from edgesod.evaluate.timing import time_calls
 from edgesod.graph import serialise
@@ -20,6 +21,8 @@ from edgesod.runtime.prepared import signing_key
 
 #: The mean difference in probability. In INT8, a float sum in another order rounds some integers the other way.
 FLOAT_TOLERANCE, INTEGER_TOLERANCE = 1e-4, 3e-3
+#: Some networks amplify that. So in INT8 it may also be as large as noise this faint in the image makes it.
+JITTER = 1e-5
 #: So that two routes of about one speed do not take turns from export to export.
 SLOWER = 1.2
 
@@ -41,8 +44,14 @@ def try_machine_code(plain: ir.Model, rival: Backend, preprocessing: Preprocessi
     images, size = [Scene(0).read()[0], Scene(1).read()[0], np.full((8, 8, 3), 90, np.uint8)], backend.input_shape[0]
     batches = [input_batch(images[first:], preprocessing, size) for first in range(0, len(images), size)]
     reference = OnnxBackend(serialise(plain))
-    distance = np.max([np.abs(backend(batch) - reference(batch)).mean() for batch in batches])
-    if not distance <= (INTEGER_TOLERANCE if rounds else FLOAT_TOLERANCE):
+    expected = list(map(reference, batches))
+
+    def distance_of(run: Backend, noise: Floats | float = 0.0) -> float:
+        return float(np.max([np.abs(run(x + noise) - y).mean() for x, y in zip(batches, expected, strict=True)]))
+
+    distance, noise = distance_of(backend), JITTER * np.random.default_rng(0).standard_normal(batches[0].shape, "f4")
+    close = distance <= (INTEGER_TOLERANCE if rounds else FLOAT_TOLERANCE)
+    if not close and not (rounds and distance <= distance_of(reference, noise)):
         return f"the machine code's maps differ from ONNX Runtime's by {distance:.2g}"
     times = time_calls({"own": partial(backend, batches[0]), "rival": partial(rival, batches[0])}, 0.05)
     return "the machine code is slower here" if times["own"]["p50_ms"] > SLOWER * times["rival"]["p50_ms"] else code

@@ -1,7 +1,7 @@
 """A map of very uneven channels between a layer and a depthwise one, behind an activation such as SiLU.
 
 On one scale, a narrow channel would get a level or two, and each output of a depthwise layer sees one channel alone.
-The factors of stretch.py pass only through a ReLU. So here the first layer's result stays unrounded, each channel is
+The factors of stretch.py pass only through a ReLU. So here both layers' results stay unrounded, each channel is
 multiplied after the activation, and the depthwise weights are divided. No channel passes the top of the map's range.
 """
 
@@ -29,6 +29,11 @@ class Uneven:
     writer: ir.Node
     reader: ir.Node
     gains: NDArray[np.float32]
+
+
+def ends(maps: Sequence[Uneven]) -> set[ir.Node]:
+    """The layers whose results must not be rounded on one scale. A depthwise one's are as uneven as its inputs."""
+    return {node for one in maps for node in (one.writer, one.reader)}
 
 
 def _writer(value: ir.Value, depth: int = 6) -> ir.Node | None:

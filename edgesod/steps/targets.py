@@ -21,7 +21,7 @@ from edgesod.quantize.scales import Calibration
 from edgesod.quantize.simulate import simulator
 from edgesod.quantize.stretch import stretch_channels
 from edgesod.quantize.tensorrt_qdq import insert_tensorrt_qdq
-from edgesod.quantize.uneven import even_out, find_uneven
+from edgesod.quantize.uneven import ends, even_out, find_uneven
 from edgesod.runtime.executable import Executable
 from edgesod.runtime.native_backend import NativeBackend
 from edgesod.runtime.onnx_backend import Backend, OnnxBackend, count_threads
@@ -67,7 +67,7 @@ def _int8_facts(model: ir.Model, in_float: Collection[str], slower: Collection[s
 def _round_plainly(model: ir.Model, calibration: Calibration, in_float: Collection[str]) -> None:
     uneven = find_uneven(model.graph, calibration)
     calibration = stretch_channels(model, even_out(model, calibration, uneven, in_float), in_float)
-    insert_cpu_qdq(model, calibration, in_float, plain=True, unrounded={one.writer for one in uneven})
+    insert_cpu_qdq(model, calibration, in_float, plain=True, unrounded=ends(uneven))
 
 
 def lower(
@@ -90,8 +90,7 @@ def lower(
             facts = _int8_facts(source, in_float)
             _round_plainly(model, calibration, in_float)
         elif precision == "int8":  # ONNX Runtime would round an uneven map before its activation
-            ends = [node for one in find_uneven(model.graph, calibration) for node in (one.writer, one.reader)]
-            in_float = {*in_float, *(name(node.outputs[0]) for node in ends)}
+            in_float = {*in_float, *(name(node.outputs[0]) for node in ends(find_uneven(model.graph, calibration)))}
             facts = _int8_facts(source, in_float, slower := slower_layers(model.graph))
             in_float = {*in_float, *slower}
             insert_cpu_qdq(model, stretch_channels(model, calibration, in_float), in_float)
