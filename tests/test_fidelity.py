@@ -12,7 +12,7 @@ import edgesod
 from edgesod.models.checkpoint import Checkpoint, find_weights
 from edgesod.models.dual_domain import FrequencyPerception
 from edgesod.models.factory import load_backbone
-from edgesod.ops.pooling import pool_to
+from edgesod.ops.resampling import pool_to
 
 SLOW = pytest.mark.slow
 #: The reference's names for `Supervised.logits` and `.edges`.

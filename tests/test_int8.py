@@ -225,6 +225,16 @@ def test_narrow_channels_behind_any_activation_reach_a_depthwise_layer(activatio
     assert error < 0.25 * run(target, plain)[1]
 
 
+@pytest.mark.parametrize("target", options.TARGETS)
+def test_several_depthwise_layers_share_one_even_map(target):
+    first, *others = (nn.Conv2d(16, 16, 3, groups=groups) for groups in (1, 16, 16))
+    first.weight.data[0] *= 30
+    net = Function(lambda x, first, a, b: a(y := F.silu(first(x))) * b(y), first=first, a=others[0], b=others[1])
+    result = lowered(compiled(net, x := noise(1, 16, 24, 24)), target, "int8", [x], plain=True)
+    assert sum(node.outputs[0].name.endswith(".stretched") for node in result.judged.graph) == 1
+    assert (result.backend()(x) - eager(net, x)).std() < 0.1 * eager(net, x).std()
+
+
 def test_even_channels_are_left_alone():
     result, error = _behind(nn.SiLU(), torch.ones(16))("jetson", False)
     assert (op_types(result.judged).count("Mul"), error < 0.05) == (1, True)

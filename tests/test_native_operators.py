@@ -91,8 +91,6 @@ CASES = {
         for more in (
             {"mode": "cubic"},
             {"mode": "cubic", "coordinate_transformation_mode": "align_corners"},
-            {"mode": "cubic", "antialias": 1, "exclude_outside": 1, "cubic_coeff_a": -0.5},
-            {"mode": "linear", "antialias": 1, "exclude_outside": 1},
         )
         for size in ([14, 36], [3, 5])
     },

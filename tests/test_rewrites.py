@@ -265,11 +265,15 @@ def test_a_transposed_convolution_with_computed_weights_stays():
         (lambda x: F.adaptive_avg_pool2d(x, (3, 5)), 2),
         (lambda x: F.adaptive_avg_pool2d(x, (20, None)), 2),
         (lambda x: F.adaptive_avg_pool2d(x, (7, 3)), 0),
+        (lambda x: F.interpolate(x, (5, 20), mode="bilinear", antialias=True), 2),
+        (lambda x: F.interpolate(x, scale_factor=0.4, mode="bicubic", antialias=True), 2),
+        (lambda x: F.interpolate(x, (30, 4), mode="bicubic", antialias=True, align_corners=True), 2),
+        (lambda x: F.interpolate(x, (1, 4), mode="bilinear", antialias=True, align_corners=True), 2),
         (lambda x: torch.einsum("bchw,bdhw->bdc", x, x.sin()), 1),
         (lambda x: torch.einsum("...hw,...gw,...gv->...hv", x, x.sin(), x), 2),
     ],
 )
-def test_uneven_pooling_and_einsum_are_matrix_products(function, products):
+def test_uneven_pooling_antialiasing_and_einsum_are_matrix_products(function, products):
     found = op_types(rewritten(Function(function), 2, 3, 14, 9)[0])
     assert found.count("MatMul") == products
-    assert not {"Einsum", "GatherND"} & set(found)
+    assert not {"Einsum", "GatherND", "Resize"} & set(found)

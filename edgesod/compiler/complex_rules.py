@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 
 from edgesod.graph import DOMAIN
 from edgesod.ops import fft
-from edgesod.ops.pooling import pool_to
+from edgesod.ops.resampling import antialiased, pool_to
 
 aten = torch.ops.aten
 
@@ -149,12 +149,14 @@ def _frequencies(n: int, d: float = 1.0, *, onesided: bool, **_: object) -> Tens
     return (steps if onesided else torch.where(2 * steps < n, steps, steps - n)) / (n * d)
 
 
-#: Real operators that ONNX lacks. It has an einsum, but the passes and INT8 know only matrix products.
+#: Real operators that ONNX or TensorRT lacks. They have an einsum, but the passes and INT8 know only matrix products.
 HELPERS: dict[Any, Callable[..., Any]] = {
     aten.fft_fftfreq.default: partial(_frequencies, onesided=False),
     aten.fft_rfftfreq.default: partial(_frequencies, onesided=True),
     aten.einsum.default: _einsum,
     aten.adaptive_avg_pool2d.default: pool_to,
+    aten._upsample_bilinear2d_aa.vec: partial(antialiased, cubic=False),
+    aten._upsample_bicubic2d_aa.vec: partial(antialiased, cubic=True),
 }
 #: Taken ahead of dispatch, which would break them into steps that cost more.
 SHORTCUTS: dict[Any, Callable[..., Any]] = HELPERS | {

@@ -1,6 +1,7 @@
 """Rewrite a captured program so that no tensor is complex and every FFT is our FFT operator.
 
 Each node that takes or gives a complex value is traced again on (real, imaginary) pairs, and the trace takes its place.
+So is each of the few real operators among the `HELPERS`.
 """
 
 import operator

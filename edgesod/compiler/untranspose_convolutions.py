@@ -26,9 +26,8 @@ def _by_place(node: ir.Node, strides: tuple[int, ...]) -> Convolution | None:
     kernel[:, :, : spans[0] : dilations[0], : spans[1] : dilations[1]] = stored
     kernel = kernel.reshape(group, -1, stored.shape[1], rows, down, columns, along)[:, :, :, ::-1, :, ::-1]
     kernel = kernel.transpose(4, 6, 0, 2, 1, 3, 5).reshape(-1, len(stored) // group, rows, columns)
-    return Convolution(
-        operand(node, 0), kernel, np.tile(bias, down * along), (rows - 1, columns - 1, 0, 0), group=group
-    )
+    pads = rows - 1, columns - 1, 0, 0
+    return Convolution(operand(node, 0), kernel, np.tile(bias, down * along), pads, group=group)
 
 
 def _spread(cells: ir.Value, strides: tuple[int, ...], op: Builder) -> ir.Value:

@@ -16,7 +16,7 @@ from edgesod.models import backbones
 from edgesod.models.attention import attend
 from edgesod.models.layers import chain, conv, conv_bn, resize
 from edgesod.models.outputs import Supervised, head, supervised
-from edgesod.ops.pooling import pool_to
+from edgesod.ops.resampling import pool_to
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """From an ONNX graph to machine code, through LLVM."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,12 +26,12 @@ _KINDS = (ir.DataType.FLOAT, ir.DataType.UINT8, ir.DataType.BOOL)
 def _joins_again(value: ir.Value) -> bool:
     """Whether all its readers feed one function of each element, as in x · sigmoid(x). One kernel then has them all."""
 
-    def way(node: ir.Node | None) -> set[ir.Node]:
-        if node is None or node.op_type not in FUNCTIONS or sides(node.outputs[0]) != sides(value):
-            return set()
-        return {node} | way(only_consumer(node.outputs[0]))
+    def way(node: ir.Node | None) -> Iterator[ir.Node]:
+        while node and node.op_type in FUNCTIONS and sides(node.outputs[0]) == sides(value):
+            yield node
+            node = only_consumer(node.outputs[0])
 
-    return not value.is_graph_output() and bool(set.intersection(*map(way, value.consumers())))
+    return not value.is_graph_output() and bool(set.intersection(*(set(way(node)) for node in value.consumers())))
 
 
 def _lower(node: ir.Node, program: Program, values: dict[ir.Value, Expr]) -> None:

@@ -51,9 +51,8 @@ def _caution(pairs: Expr, weights: NDArray[np.int8], zero: int) -> Expr:
     """For each pixel, 0 if long runs are safe, 1 if short ones are, and else 2."""
 
     def energy(half: int) -> Expr:
-        own = (
-            moves.take(moves.take(pairs, 7, np.array([step])), 6, np.array([half])) for step in range(pairs.shape[7])
-        )
+        steps = moves.take(pairs, 6, np.array([half]))
+        own = (moves.take(steps, 7, np.array([step])) for step in range(steps.shape[7]))
         return reduce(Expr.__add__, (apply("squares", one, zero, dtype=WORD) for one in own))
 
     first, second = as_float(energy(0)), as_float(energy(1))

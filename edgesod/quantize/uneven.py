@@ -76,12 +76,14 @@ def even_out(
 ) -> Calibration:
     """Returns the calibration with the new maps."""
     op, tensors = Builder(model.graph), dict(calibration.tensors)
+    even: dict[ir.Value, ir.Value] = {}
     for one in (one for one in maps if name(one.reader.outputs[0]) not in in_float):
         conv = Convolution.required(one.reader)
-        (low, top), means = calibration.range(conv.source, symmetric=False), calibration.means(conv.source)
-        even = op("Mul", conv.source, one.gains.reshape(-1, 1, 1))
-        one.reader.replace_input_with(0, typed(even, shape(conv.source), label=f"{name(conv.source)}.even"))
+        if (x := conv.source) not in even:
+            even[x] = typed(op("Mul", x, one.gains.reshape(-1, 1, 1)), shape(x), label=f"{name(x)}.stretched")
+            (low, top), means = calibration.range(x, symmetric=False), np.asarray(calibration.means(x))
+            tensors[name(even[x])] = Statistics(low * float(one.gains.max()), top, means=means * one.gains)
+        one.reader.replace_input_with(0, even[x])
         conv.times_inputs(1 / one.gains.astype(np.float64)).store_in(one.reader, op)
-        tensors[name(even)] = Statistics(low * float(one.gains.max()), top, means=np.asarray(means) * one.gains)
     tidy(model)
     return replace(calibration, tensors=tensors)
