@@ -3,8 +3,8 @@
     python benchmarks/latency.py --data EORSSD
 
 Every route's maps are scored against PyTorch's. One that drops more than the budget, or that finds other objects, is
-timed but does not count. If ours is one, its gain is nan. A paper size is untrained, so there only the float routes'
-maps are checked.
+timed but does not count. If ours is one, its gain is nan. A paper size is untrained, and so is a
+`--model package.module:factory`, so there only the float routes' maps are checked.
 """
 
 import math
@@ -79,10 +79,11 @@ def stock_routes(stock: Stock) -> dict[str, Callable[[], Backend]]:
 def compare(model: str, dataset: Dataset, work: Path, peak: float, **options: Any) -> list[float]:
     """Print one network's table. Returns our gain over the fastest route that counts, through each interface."""
     size, input_size, batch, threads = (options[key] for key in ("size", "input_size", "batch", "threads"))
+    size = None if ":" in model else size
     trained = size == "edge"
     subject = Subject.of(*find_weights(model, size, SHIPPED if trained else None), input_size, batch)
     reference, (height, width) = subject.reference, subject.reference.preprocessing.size
-    folder = work / f"{model}-{size}-{height if height == width else f'{height}x{width}'}-{batch}"
+    folder = work / f"{model}-{subject.network.size}-{height if height == width else f'{height}x{width}'}-{batch}"
     if not ((bundle := folder / "bundle") / MANIFEST).exists():
         data = options["data"] if input_size and trained else None
         arguments = {"size": size, "untrained": not trained, "input_size": input_size, "batch": batch, "data": data}
