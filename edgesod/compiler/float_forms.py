@@ -1,6 +1,7 @@
 """Equivalent forms of float operators that ONNX Runtime runs an element, or a short row, at a time.
 
     bilinear enlargement         a matrix on each side, of which a large plane meets only the band
+    bicubic resizing             the same
     a mean over channels         a product with a row of equal weights
     a maximum over channels      of eight planes at a time, since more evict each other from the cache
     reversing the last axis      a product with a permutation matrix
@@ -19,7 +20,7 @@ import numpy as np
 import onnx_ir as ir
 
 from edgesod.compiler.convolutions import Convolution
-from edgesod.compiler.interpolation import aligns_corners, enlarges_bilinearly, interpolation
+from edgesod.compiler.interpolation import aligns_corners, cubic_interpolation, enlarges_bilinearly, interpolation
 from edgesod.data.images import Floats
 from edgesod.graph import TO_LAST, Builder, attributes_of, constant, ints, is_float, operand, shape, typed
 
@@ -40,17 +41,20 @@ def _mix_rows(op: Builder, matrix: Floats, x: ir.Value, result: tuple[int, ...])
     if after % BAND == 0 and before > 4 * BAND:
         bands = matrix.reshape(-1, BAND, before)
         used = bands.any(1)
-        span = used.sum(1).max()
+        span = (before - used[:, ::-1].argmax(1) - used.argmax(1)).max()
         rows = np.minimum(used.argmax(1), before - span)[:, None] + np.arange(span)
         matrix, x = np.take_along_axis(bands, rows[:, None], 2), op("Gather", x, rows, axis=len(shape(x)) - 2)
     return op("Reshape", op("MatMul", matrix, x), ints(*result))
 
 
-def _enlarge(node: ir.Node, op: Builder) -> ir.Value | None:
-    if not enlarges_bilinearly(node) or shape(node.inputs[0])[3] > MAX_ROW:
-        return None
+def _resize(node: ir.Node, op: Builder) -> ir.Value | None:
     x, before, after = operand(node, 0), shape(node.inputs[0]), shape(node.outputs[0])
-    left, right = (interpolation(before[i], after[i], aligns_corners(node)).astype(np.float32) for i in (2, 3))
+    if node.attributes.get_string("mode") == "cubic":
+        left, right = (cubic_interpolation(node, axis).astype(np.float32) for axis in (2, 3))
+    elif enlarges_bilinearly(node) and before[3] <= MAX_ROW:
+        left, right = (interpolation(before[i], after[i], aligns_corners(node)).astype(np.float32) for i in (2, 3))
+    else:
+        return None
     if after[3] % BAND or before[3] <= MAX_ROW // 2:
         return _mix_rows(op, left, typed(op("MatMul", x, right.T), (*before[:3], after[3])), after)
     # In three axes: with four, the runtime merges a transpose with its change of layout into a slower one.
@@ -138,7 +142,7 @@ def _length(node: ir.Node, op: Builder) -> ir.Value | None:
 
 
 FORMS: dict[str, Callable[[ir.Node, Builder], ir.Value | None]] = {
-    "Resize": _enlarge,
+    "Resize": _resize,
     "Slice": _reverse,
     "LayerNormalization": _normalise,
     "AveragePool": _average,

@@ -1,7 +1,8 @@
-"""Bilinear resizing as a matrix for each axis."""
+"""Resizing as a matrix for each axis."""
 
 import numpy as np
 import onnx_ir as ir
+import torch
 from numpy.typing import NDArray
 
 from edgesod.graph import constant, shape
@@ -42,3 +43,10 @@ def interpolation(before: int, after: int, corners: bool = False) -> NDArray[np.
     new = np.arange(after)
     at = new * (before - 1) / (after - 1) if corners else (new + 0.5) * before / after - 0.5
     return np.asarray(np.maximum(1 - np.abs(at.clip(0, before - 1)[:, None] - np.arange(before)), 0))
+
+
+def cubic_interpolation(resize: ir.Node, axis: int) -> NDArray[np.float64]:
+    """The same for a bicubic node, which came from PyTorch: what that makes of an identity matrix."""
+    before, after, scales = shape(resize.inputs[0])[axis], shape(resize.outputs[0])[axis], constant(resize.inputs[2])
+    eye, scale = torch.eye(before, dtype=torch.float64)[None, None], None if scales is None else scales[axis - 4].item()
+    return np.asarray(torch.ops.aten.upsample_bicubic2d(eye, [after, before], aligns_corners(resize), scale)[0, 0])
