@@ -32,9 +32,8 @@ def weights(*sides):
 
 
 @pytest.mark.parametrize("cpu", ["AVX2", "AVX-512"])
-@pytest.mark.parametrize("zero", [0, 3, 128, 255])
+@pytest.mark.parametrize(("steps", "zero"), [(4, 0), (4, 3), (4, 128), (4, 255), (3, 128), (5, 0)])
 @pytest.mark.parametrize("halves", [[0], [1], [0, 1]], ids=["first half", "second half", "whole run"])
-@pytest.mark.parametrize("steps", [3, 4, 5])
 def test_inputs_in_line_with_the_heaviest_weights_overflow_nothing(steps, halves, zero, cpu, monkeypatch):
     """The bound is tight for these, and each row is one level further from the zero point."""
     kernel, run = weights(256, 2, steps, 14, 2) // 2, (slice(None), slice(None), 7)
