@@ -92,6 +92,21 @@ class _Patches(nn.Module):
         return x + F.gelu(self.project(values * self.norm(scores)))
 
 
+class _Sparse(nn.Module):
+    """Each channel attends to the eight whose spectra are most like its own. Choosing those has no machine code."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.expand, self.fuse = conv_bn(WIDTH, 2 * WIDTH, 3), conv_bn(WIDTH, WIDTH, 3)
+
+    def forward(self, x: Tensor) -> Tensor:
+        keys, values = self.expand(x).chunk(2, 1)
+        spectra = F.normalize(fft.rfft2(keys).abs().flatten(2), dim=-1)
+        best, places = (scores := spectra @ spectra.mT).topk(8)
+        weights = torch.zeros_like(scores).scatter(-1, places, best.softmax(-1))
+        return torch.relu(x + self.fuse((weights @ values.flatten(2)).view_as(x)))
+
+
 class FourierConvolution(_Pyramid):
     def __init__(self) -> None:
         super().__init__("resnet18", _Parts)
@@ -112,6 +127,11 @@ class PatchCorrelation(_Pyramid):
 
     def __init__(self) -> None:
         super().__init__("mobilenetv2_100", _Patches)
+
+
+class SparseSpectra(_Pyramid):
+    def __init__(self) -> None:
+        super().__init__("convnext_atto", _Sparse)
 
 
 class FourierUNet(nn.Module):

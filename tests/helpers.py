@@ -64,8 +64,11 @@ def lowered(model, target, precision="fp32", batches=(), method="mse", in_float=
 needs_machine_code = pytest.mark.skipif(not this_cpu(), reason="needs Linux on x86-64 with AVX2")
 
 
-def native(graph, threads=2, cpu=None):
-    return NativeBackend(compile_graph(graph, cpu or this_cpu()), threads)
+def native(graph, threads=2, cpu=None, detours=False):
+    """A detour would hide a rule that no longer fits, so one must be expected."""
+    code = compile_graph(graph, cpu or this_cpu())
+    assert bool(code.detours) == detours
+    return NativeBackend(code, threads)
 
 
 def op_types(model):

@@ -24,11 +24,11 @@ def graph_of(function, sides):
     return model
 
 
-def check(function, *sides, tolerance=2e-5):
+def check(function, *sides, tolerance=2e-5, detours=False):
     model, x = graph_of(function, sides), noise(*sides)
     expected = OnnxBackend(serialise(model))(x)
     assert np.ptp(expected) > 0
-    assert_close(native(model)(x), expected, tolerance * max(np.abs(expected).max(), 1))
+    assert_close(native(model, detours=detours)(x), expected, tolerance * max(np.abs(expected).max(), 1))
     return {node.op_type for node in model.graph}
 
 

@@ -2,9 +2,10 @@
 
 import re
 
+from helpers import native
+
 from edgesod.native import compile as compiler
 from edgesod.runtime.executable import Cpu, this_cpu
-from edgesod.runtime.native_backend import NativeBackend
 
 AVX2 = "+avx2,+fma"
 AVX512 = f"{AVX2},+avx512f,+avx512bw,+avx512vl,+avx512dq"
@@ -54,4 +55,4 @@ def imitated(graph, cpu, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(compiler, "write_module", portable)
         patch.setattr(compiler, "target_machine", lambda cpu: machine(this_cpu()))
-        return NativeBackend(compiler.compile_graph(graph, cpu), 2)
+        return native(graph, cpu=cpu)

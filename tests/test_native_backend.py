@@ -14,6 +14,7 @@ import edgesod
 from edgesod.data.generated import Scene
 from edgesod.data.preprocess import Preprocessing
 from edgesod.native import trial
+from edgesod.native.expressions import UnsupportedError
 from edgesod.runtime.helper import beside
 from edgesod.runtime.native_backend import NativeBackend
 from edgesod.runtime.onnx_backend import OnnxBackend
@@ -58,10 +59,10 @@ def test_a_helper_that_never_comes_is_not_waited_for(backend):
 def test_an_interrupted_caller_lets_its_helper_go(backend, monkeypatch):
     run, done = backend._run, threading.Event()
 
-    def interrupted(operands, state, thread):
+    def interrupted(operands, state, steps, thread):
         if thread == 0:
             raise KeyboardInterrupt
-        run(operands, state, thread)
+        run(operands, state, steps, thread)
         done.set()
 
     monkeypatch.setattr(backend, "_run", interrupted)
@@ -113,9 +114,13 @@ class Spoiled(NativeBackend):
         return super().__call__(batch) + 0.004
 
 
-def test_a_network_without_a_kernel_runs_on_onnx_runtime_and_says_why(tmp_path):
+def test_a_network_that_cannot_be_compiled_runs_on_onnx_runtime_and_says_why(tmp_path, monkeypatch):
+    def refuse(graph, cpu):
+        raise UnsupportedError("the operator Loop")
+
+    monkeypatch.setattr(trial, "compile_graph", refuse)
     net = Function(lambda x: x.prod(1, keepdim=True))
     bundle = edgesod.export(net, "fp32", input_size=32, target="cpu", out=tmp_path)
-    assert bundle.manifest["targets"]["cpu"]["route"].endswith("no machine code for the operator ReduceProd")
+    assert bundle.manifest["targets"]["cpu"]["route"].endswith("no machine code for the operator Loop")
     assert isinstance((predictor := edgesod.load(bundle)).backend, OnnxBackend)
     assert np.ptp(predictor.predict(Scene(0).read()[0])) > 0.1

@@ -7,12 +7,10 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 from helpers import assert_close, native, needs_machine_code, noise
-from native_graphs import GRID, check, f32, graph_of, integer_layer, nests
+from native_graphs import GRID, check, f32, graph_of, nests
 from other_cpus import CPUS
 
 from edgesod.graph import ints
-from edgesod.native.compile import compile_graph
-from edgesod.native.expressions import UnsupportedError
 from edgesod.native.rules import RULES
 
 pytestmark = needs_machine_code
@@ -218,17 +216,3 @@ def test_a_margin_is_shared_only_by_those_that_want_its_filling():
         return op("Concat", *parts, axis=2)
 
     check(readers, 1, 4, 6, 9)
-
-
-@pytest.mark.parametrize(
-    ("function", "named"),
-    [
-        (lambda op, x: op("ReduceProd", x, ints(1)), "ReduceProd"),
-        (partial(warped, mode="cubic"), "not bilinear"),
-        (lambda op, x: truth(op, op("Cast", x, to=ir.DataType.INT32)), "integers"),
-        (lambda op, x: integer_layer(op, GRID.restore(op, GRID.quantize(op, x)), np.full((4, 4, 1, 1), 99)), "16 bits"),
-    ],
-)
-def test_what_has_no_kernel_is_named(function, named):
-    with pytest.raises(UnsupportedError, match=named):
-        compile_graph(graph_of(function, (1, 4, 5, 5)), CPUS["AVX2"])

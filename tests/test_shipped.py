@@ -80,7 +80,7 @@ def test_each_record_holds_the_drift_of_every_graph_of_its_network(network, monk
     for precision in reversed(PRECISIONS):
         lowered = lower_targets(compiled, subject.reference, record, Evidence((), ""), Options(precision))
         if precision == "int8":
-            assert lowered[0].code or not this_cpu(), lowered[0].facts["route"]
+            assert lowered[0].facts["route"] == "machine code" or not this_cpu()
             monkeypatch.setattr(machine_code, "try_machine_code", lambda *_: "once is enough")
         for one in lowered:
             drift = record.drift.get(fingerprint(one.judged))

@@ -1,6 +1,7 @@
 """From an ONNX graph to machine code, through LLVM."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from edgesod.graph import only_consumer, shape
+from edgesod.native.detours import Detours, Part
 from edgesod.native.driver import Step, write_driver
 from edgesod.native.expressions import FLOAT, Expr, Load, UnsupportedError, walk
 from edgesod.native.kernel import Kernel, write_kernel
@@ -15,12 +17,11 @@ from edgesod.native.memory import lay_out
 from edgesod.native.program import Program, allocate
 from edgesod.native.rules import RULES
 from edgesod.native.rules.pointwise import FUNCTIONS
-from edgesod.native.values import Call, is_constant, margin_for, sides
+from edgesod.native.values import Call, is_constant, margin_for, sides, suits_kernels, varying
 from edgesod.runtime.executable import Cpu, Executable, aligned, llvm
 
 #: A longer expression is stored, since it would outgrow the registers and then the stack.
 MAX_PARTS = 150
-_KINDS = (ir.DataType.FLOAT, ir.DataType.UINT8, ir.DataType.BOOL)
 
 
 def _joins_again(value: ir.Value) -> bool:
@@ -34,32 +35,38 @@ def _joins_again(value: ir.Value) -> bool:
     return not value.is_graph_output() and bool(set.intersection(*(set(way(node)) for node in value.consumers())))
 
 
-def _lower(node: ir.Node, program: Program, values: dict[ir.Value, Expr]) -> None:
-    if node.domain or node.op_type not in RULES:
-        raise UnsupportedError(f"the operator {node.op_type}")
+def _lower(node: ir.Node, program: Program, values: dict[ir.Value, Expr]) -> dict[ir.Value, Expr]:
     results = RULES[node.op_type](Call(node, program, values))
-    results = results if isinstance(results, list) else [results]
-    if node.outputs[0].dtype not in _KINDS or any(value.uses() for value in node.outputs[len(results) :]):
+    results, lowered = results if isinstance(results, list) else [results], {}
+    if any(value.uses() for value in node.outputs[len(results) :]):
         raise UnsupportedError(f"a {node.op_type} that gives indices or statistics")
     for value, x in zip(node.outputs, results, strict=False):
         x = program.reshape(x, sides(value))
         shared = len(value.consumers()) + value.is_graph_output() > 1 and not _joins_again(value)
-        values[value] = program.settle(x, margin_for(value)) if shared or len(list(walk(x))) > MAX_PARTS else x
+        lowered[value] = program.settle(x, margin_for(value)) if shared or len(list(walk(x))) > MAX_PARTS else x
+    return lowered
 
 
-def plan(model: ir.Model, cpu: Cpu) -> tuple[Program, Load, Load]:
-    """The kernels of a graph with one input and one output, and the memory of those two."""
+def plan(model: ir.Model, cpu: Cpu) -> tuple[Program, list[Part], Load, Load]:
+    """The kernels and detours of a graph with one input and one output, and the memory of those two."""
     common.ShapeInferencePass()(model := model.clone())
     (image,), (maps,), program = model.graph.inputs, model.graph.outputs, Program(cpu)
     source, target = (allocate(sides(value), FLOAT) for value in (image, maps))
     values: dict[ir.Value, Expr] = {image: source}
-    for node in model.graph:
-        if not is_constant(node.outputs[0]):
-            _lower(node, program, values)
+    detours = Detours(model, program, values)
+    for node in (node for node in model.graph if not is_constant(node.outputs[0])):
+        if not node.domain and node.op_type in RULES and all(map(suits_kernels, (*varying(node), node.outputs[0]))):
+            for value in varying(node):
+                detours.provide(value)
+            with suppress(UnsupportedError):
+                values |= _lower(node, program, values)
+        if node.outputs[0] not in values:
+            detours.defer(node)
+    detours.provide(maps)
     if maps not in values:
         raise UnsupportedError("a result that does not depend on the image")
     program.write([(target, values[maps])])
-    return program, source, target
+    return program, detours.parts, source, target
 
 
 def _function(kernel: Kernel) -> str:
@@ -91,10 +98,13 @@ def target_machine(cpu: Cpu) -> Any:
 
 
 def compile_graph(model: ir.Model, cpu: Cpu) -> Executable:
-    """Raises `UnsupportedError` for a graph that needs a kernel which cannot be written."""
-    program, source, target = plan(model, cpu)
+    """Raises `UnsupportedError` for a graph that cannot be shared out among kernels and detours."""
+    program, parts, source, target = plan(model, cpu)
     kernels = [write_kernel(work) for work in program.kernels]
-    memory = lay_out([[buffer for buffer, _ in kernel.operands] for kernel in kernels], source.buffer, target.buffer)
+    touched = [[buffer for buffer, _ in kernel.operands] for kernel in kernels]
+    for part in reversed(parts):
+        touched.insert(part.step, part.buffers)
+    memory = lay_out(touched, source.buffer, target.buffer)
     places = [(*memory.places[buffer], start) for kernel in kernels for buffer, start in kernel.operands]
     (module := llvm().parse_assembly(write_module(kernels, cpu))).verify()
     (constants := aligned(len(memory.constants)))[:] = np.frombuffer(memory.constants, np.uint8)
@@ -106,6 +116,7 @@ def compile_graph(model: ir.Model, cpu: Cpu) -> Executable:
         scratch=memory.scratch,
         private=memory.private,
         steps=len(kernels),
+        detours=[part.placed(memory.places) for part in parts],
         input_shape=source.shape,
         output_shape=shape(model.graph.outputs[0]),
     )

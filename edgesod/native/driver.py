@@ -1,4 +1,4 @@
-"""The function that runs the kernels in order, on any number of threads.
+"""The function that runs a range of the kernels in order, on any number of threads.
 
 The caller's thread leads. It announces each kernel that is worth sharing, and every thread that is there takes pieces:
 first from its own share, so that it finds its rows in its own cache, and then from the others'. Nobody waits for a
@@ -17,7 +17,7 @@ MAX_PIECES = 32
 #: A waiting thread gives its core away after this many looks, in case the one that it waits for needs it.
 PATIENCE = 1000
 _STEP = "{ptr, i64, i64, i64}"
-_ARGUMENTS = "ptr %operands, ptr %state, i64 %thread, i64 %threads"
+_ARGUMENTS = "ptr %operands, ptr %state, i64 %thread, i64 %threads, i64 %first, i64 %end"
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,8 @@ class _Driver:
 
     def counters(self, step: str, owner: str) -> list[str]:
         """How many pieces of a thread's share are taken, and how many are done."""
-        line = self.asm(f"add i64 {self.asm(f'mul i64 {step}, %threads')}, {owner}")
+        passed = self.asm(f"sub i64 {step}, %first")
+        line = self.asm(f"add i64 {self.asm(f'mul i64 {passed}, %threads')}, {owner}")
         return [self.asm(f"getelementptr [{LINE} x i64], ptr %state, i64 {line}, i64 {LINE + at}") for at in (0, 1)]
 
     def share(self, step: str) -> None:
@@ -126,7 +127,7 @@ def write_driver(steps: Sequence[Step]) -> tuple[str, set[str]]:
     asm = (driver := _Driver()).asm
 
     def leader() -> None:
-        asm.count("0", str(len(steps)), driver.lead)
+        asm.count("%first", "%end", driver.lead)
         asm.lines.append(f"store atomic i64 {FINISHED}, ptr %state release, align 8")
 
     asm.when(asm("icmp eq i64 %thread, 0"), leader)

@@ -13,6 +13,13 @@ from edgesod.native.arithmetic import Grid
 from edgesod.native.expressions import BYTE, FLOAT, Expr, Margin, Shape, UnsupportedError, known
 from edgesod.native.program import Program
 
+#: What kernels compute with. Other tensors, such as indices, only pass from one detour to another.
+KINDS = {ir.DataType.FLOAT: FLOAT, ir.DataType.BOOL: FLOAT, ir.DataType.UINT8: BYTE}
+
+
+def suits_kernels(value: ir.Value) -> bool:
+    return value.dtype in KINDS and value.shape is not None and value.shape.is_static() and 0 not in shape(value)
+
 
 def sides(value: ir.Value) -> Shape:
     """A number has one axis."""
@@ -26,6 +33,11 @@ def is_constant(value: ir.Value | None) -> bool:
     maker = value.producer() if value is not None else None
     widened = maker is not None and maker.op_type in ("DequantizeLinear", "Cast") and is_constant(maker.inputs[0])
     return widened or constant(value) is not None
+
+
+def varying(node: ir.Node) -> list[ir.Value]:
+    """The inputs that depend on the image."""
+    return [value for value in node.inputs if value is not None and not is_constant(value)]
 
 
 def stored_array(value: ir.Value | None) -> NDArray[Any] | None:

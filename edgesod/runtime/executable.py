@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 #: Changes whenever code that was compiled earlier would no longer run.
-VERSION = 2
+VERSION = 3
 #: The regions of memory that an operand can lie in. Each thread has a private one.
 SCRATCH, CONSTANTS, IMAGE, MAPS, PRIVATE = range(5)
 #: A cache line, in bytes and in counters. The threads share a line that names the current kernel, or says that all
@@ -29,6 +29,27 @@ def aligned(size: int) -> Bytes:
     return room[-room.ctypes.data % ALIGNMENT :][:size]
 
 
+def stored_as(dtype: DTypeLike) -> np.dtype[Any]:
+    """Kernels take truth values for floats."""
+    return np.dtype(np.float32 if np.dtype(dtype) == bool else dtype)
+
+
+#: A dense tensor's offset in the scratch, NumPy's name for its type, and its shape.
+Port = tuple[int, str, Sequence[int]]
+
+
+class Detour(TypedDict):
+    """A part of the graph that ONNX Runtime runs."""
+
+    #: The number of kernels before it.
+    step: int
+    operators: list[str]
+    #: Its offset and length among the constants.
+    graph: tuple[int, int]
+    inputs: dict[str, Port]
+    outputs: dict[str, Port]
+
+
 @dataclass(frozen=True)
 class Executable:
     constants: Bytes
@@ -41,6 +62,7 @@ class Executable:
     scratch: int
     private: int
     steps: int
+    detours: Sequence[Detour]
     input_shape: Sequence[int]
     output_shape: Sequence[int]
 
@@ -58,7 +80,10 @@ class Executable:
 
 def describe_route(code: Executable | str) -> str:
     """For code, or for the reason why there is none."""
-    return f"ONNX Runtime, as {code}" if isinstance(code, str) else "machine code"
+    if isinstance(code, str):
+        return f"ONNX Runtime, as {code}"
+    operators = ", ".join(sorted({one for detour in code.detours for one in detour["operators"]}))
+    return f"machine code, with ONNX Runtime for some nodes ({operators})" if operators else "machine code"
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import itertools
+import math
 from functools import cache, partial
 from typing import Any
 
@@ -20,12 +21,15 @@ from edgesod.runtime.executable import (
     PRIVATE,
     SCRATCH,
     Bytes,
+    Detour,
     Executable,
+    Port,
     aligned,
     llvm,
+    stored_as,
 )
 from edgesod.runtime.helper import beside
-from edgesod.runtime.onnx_backend import check_shape
+from edgesod.runtime.onnx_backend import check_shape, open_session
 
 #: Each thread looks at every other's share of each kernel, so there is a limit to how many share an image.
 MAX_THREADS = 16
@@ -52,6 +56,23 @@ def _workspace(executable: Executable, threads: int) -> tuple[Bytes, Addresses]:
     return scratch, np.ascontiguousarray(bases[:, regions] + offsets)
 
 
+def _tensor(scratch: Bytes, port: Port) -> NDArray[Any]:
+    offset, dtype, shape = port
+    return np.frombuffer(scratch.data, stored_as(dtype), math.prod(shape), offset).reshape(shape)
+
+
+class _OpenDetour:
+    def __init__(self, detour: Detour, constants: Bytes, threads: int) -> None:
+        (start, length), self.step = detour["graph"], detour["step"]
+        self._session = open_session(constants[start : start + length].tobytes(), threads)
+        self._inputs, self._outputs = detour["inputs"], detour["outputs"]
+
+    def __call__(self, scratch: Bytes) -> None:
+        feeds = {key: _tensor(scratch, port).astype(port[1], copy=False) for key, port in self._inputs.items()}
+        for port, result in zip(self._outputs.values(), self._session.run(list(self._outputs), feeds), strict=True):
+            _tensor(scratch, port)[...] = result
+
+
 class NativeBackend:
     """Any number of callers may use one at once. The result does not depend on the number of `threads`."""
 
@@ -67,34 +88,48 @@ class NativeBackend:
         ]
         builder = llvm().JITLibraryBuilder().add_object_img(executable.code).add_current_process().export_symbol(ENTRY)
         self._library = builder.link(_linker(), f"edgesod{next(_libraries)}")
-        self._entry = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 2)(self._library[ENTRY])
+        self._entry = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 2, *[ctypes.c_int64] * 4)(self._library[ENTRY])
+        self._detours = self._open_detours()
+
+    def _open_detours(self) -> list[_OpenDetour]:
+        return [_OpenDetour(one, self._executable.constants, self._threads) for one in self._executable.detours]
 
     def alone(self) -> "NativeBackend":
         """The same code and memory, on each caller's own thread only."""
         narrow = copy.copy(self)
         narrow._threads = 1
+        narrow._detours = narrow._open_detours()
         return narrow
 
-    def _run(self, operands: Addresses, state: NDArray[np.int64], thread: int) -> None:
-        self._entry(operands[thread].ctypes.data, state.ctypes.data, thread, self._threads)
+    def _run(self, operands: Addresses, state: NDArray[np.int64], steps: range, thread: int) -> None:
+        self._entry(operands[thread].ctypes.data, state.ctypes.data, thread, self._threads, steps.start, steps.stop)
+
+    def _share(self, operands: Addresses, steps: range) -> None:
+        if not steps:
+            return
+        state = aligned(8 * LINE * (1 + len(steps) * self._threads)).view(np.int64)
+        try:
+            for thread in range(1, self._threads):
+                beside(partial(self._run, operands, state, steps, thread), thread)
+            self._run(operands, state, steps, 0)
+        finally:
+            state[0] = FINISHED  # or a helper would wait for ever if this thread was interrupted
 
     def __call__(self, batch: Floats) -> Floats:
         check_shape(self, batch)
         executable, batch = self._executable, np.ascontiguousarray(batch, np.float32)
         try:
-            _, operands = workspace = self._idle.pop()
+            scratch, operands = workspace = self._idle.pop()
         except IndexError:
-            _, operands = workspace = self._new_workspace()
+            scratch, operands = workspace = self._new_workspace()
         maps = np.empty(executable.output_shape, np.float32)
         bases = batch.ctypes.data, maps.ctypes.data
         for number, is_result, offset in self._moving:
             operands[:, number] = bases[is_result] + offset
-        state = aligned(8 * LINE * (1 + executable.steps * self._threads)).view(np.int64)
-        try:
-            for thread in range(1, self._threads):
-                beside(partial(self._run, operands, state, thread), thread)
-            self._run(operands, state, 0)
-        finally:
-            state[0] = FINISHED  # or a helper would wait for ever if this thread was interrupted
+        done = 0
+        for detour in self._detours:
+            self._share(operands, range(done, done := detour.step))
+            detour(scratch)
+        self._share(operands, range(done, executable.steps))
         self._idle.append(workspace)
         return maps

@@ -8,7 +8,7 @@ from edgesod.native import matrices, moves, products, reductions
 from edgesod.native.attention import attend
 from edgesod.native.expressions import Expr, UnsupportedError, apply, known
 from edgesod.native.products import Rounded
-from edgesod.native.values import Call, Rule, sides, stored_array
+from edgesod.native.values import Call, Rule, sides, stored_array, suits_kernels
 from edgesod.native.windows import Windows, per_output
 
 MAX_RUNNING = 1024
@@ -67,6 +67,8 @@ def _is_attention(node: ir.Node | None) -> bool:
         return False
     own = sides(node.outputs[0])
     if after.op_type != "MatMul" or after.inputs[1] is node.outputs[0] or len(own) < 2:
+        return False
+    if not suits_kernels(operand(after, 1)):
         return False
     return node.attributes.get_int("axis", -1) in (-1, len(own) - 1) and sides(after.outputs[0])[:-1] == own[:-1]
 
