@@ -1,9 +1,11 @@
 """Matrix products and attention as machine code, against ONNX Runtime."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from helpers import assert_close, needs_machine_code, noise
-from native_graphs import GRID, check, f32, graph_of, nests
+from native_graphs import GRID, check, f32, graph_of, nests, operators
 from other_cpus import CPUS, imitated
 
 from edgesod.graph import ints, serialise
@@ -104,7 +106,7 @@ def test_attention_runs_in_pieces_where_it_can(case):
 
 
 @pytest.mark.parametrize("cpu", CPUS)
-@pytest.mark.parametrize(("length", "op_name"), [(2, "shorts"), (64, "shorts"), (33, "add")])
+@pytest.mark.parametrize(("length", "op_name"), [(2, "add"), (64, "shorts"), (33, "shorts")])
 def test_a_product_of_rounded_matrices_is_exact(length, op_name, cpu, monkeypatch):
     def function(op, x):
         x = GRID.restore(op, GRID.quantize(op, x))
@@ -114,3 +116,38 @@ def test_a_product_of_rounded_matrices_is_exact(length, op_name, cpu, monkeypatc
     model, x = graph_of(function, (1, 2, 71, length)), 5 * noise(1, 2, 71, length)
     assert {fold.op for nest in nests(model, CPUS[cpu]) for fold in nest.reductions} == {op_name}
     assert_close(imitated(model, CPUS[cpu], monkeypatch)(x), OnnxBackend(serialise(model))(x), 1e-9)
+
+
+def rounded_attention(op, x, gain=1.0):
+    """One rounded number makes it an integer graph. The heads' values differ in size by far."""
+    faint = op("Mul", GRID.restore(op, GRID.quantize(op, op("ReduceMax", x))), f32(0))
+    x = op("Relu", x)
+    sizes = f32([1e-9, 1, 1e9]).reshape(3, 1, 1)
+    scores = op("Mul", op("MatMul", x, turned(op, x)), f32(gain))
+    return op("Add", op("Div", op("MatMul", op("Softmax", scores), op("Mul", x, sizes)), sizes), faint)
+
+
+@pytest.mark.parametrize("cpu", CPUS)
+@pytest.mark.parametrize(("count", "length"), [(64, 32), (121, 17)])
+@pytest.mark.parametrize("gain", [0.0, 0.2, 2.0])
+def test_attention_in_an_integer_graph_is_close_in_shorts(gain, count, length, cpu, monkeypatch):
+    model, x = graph_of(partial(rounded_attention, gain=gain), (1, 3, count, length)), noise(1, 3, count, length)
+    x[:, :, :2], x[:, :, 0, 0], x[..., -1] = 0, 4, 0  # a row with all its length in one place, and empty ones
+    assert [fold.op for nest in nests(model, CPUS[cpu]) for fold in nest.reductions].count("shorts") == 2
+    assert_close(imitated(model, CPUS[cpu], monkeypatch)(x), OnnxBackend(serialise(model))(x), 3e-3)
+
+
+def test_attention_in_a_float_graph_stays_in_float():
+    assert "shorts" not in operators(graph_of(attention, (1, 3, 64, 32)), CPUS["AVX2"])
+
+
+@pytest.mark.parametrize("rounded", [False, True])
+def test_heads_that_are_a_layers_channels_are_taken_apart(rounded):
+    def function(op, x):
+        x = op("Conv", x, noise(32, 32, 1, 1) / 30)
+        return attention(op, GRID.restore(op, GRID.quantize(op, x)) if rounded else x)
+
+    products = [nest for nest in kernels(function, 1, 32, 64, 64) if nest.pinned and nest.tile.across]
+    assert products
+    assert sum(nest.cycles for nest in products) < 2 * 32 * 64**3 / 10
+    check(function, 1, 32, 64, 64, tolerance=2e-2 if rounded else 1e-4)

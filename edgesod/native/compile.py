@@ -14,10 +14,10 @@ from edgesod.native.driver import Step, write_driver
 from edgesod.native.expressions import FLOAT, Expr, Load, UnsupportedError, walk
 from edgesod.native.kernel import Kernel, write_kernel
 from edgesod.native.memory import lay_out
-from edgesod.native.program import Program, allocate
+from edgesod.native.program import Program, allocate, is_cheap
 from edgesod.native.rules import RULES
 from edgesod.native.rules.pointwise import FUNCTIONS
-from edgesod.native.values import Call, is_constant, margin_for, sides, suits_kernels, varying
+from edgesod.native.values import Call, is_constant, margin_for, rounds, sides, suits_kernels, varying
 from edgesod.runtime.executable import Cpu, Executable, aligned, llvm
 
 #: A longer expression is stored, since it would outgrow the registers and then the stack.
@@ -35,6 +35,11 @@ def _joins_again(value: ir.Value) -> bool:
     return not value.is_graph_output() and bool(set.intersection(*(set(way(node)) for node in value.consumers())))
 
 
+def _is_cut_up(value: ir.Value) -> bool:
+    """As into queries, keys and values. The parts of a map are better stored together, inside one margin."""
+    return len(sides(value)) != 4 and all(node.op_type in ("Slice", "Gather") for node in value.consumers())
+
+
 def _lower(node: ir.Node, program: Program, values: dict[ir.Value, Expr]) -> dict[ir.Value, Expr]:
     results = RULES[node.op_type](Call(node, program, values))
     results, lowered = results if isinstance(results, list) else [results], {}
@@ -43,6 +48,7 @@ def _lower(node: ir.Node, program: Program, values: dict[ir.Value, Expr]) -> dic
     for value, x in zip(node.outputs, results, strict=False):
         x = program.reshape(x, sides(value))
         shared = len(value.consumers()) + value.is_graph_output() > 1 and not _joins_again(value)
+        shared = shared and not (_is_cut_up(value) and is_cheap(x))
         lowered[value] = program.settle(x, margin_for(value)) if shared or len(list(walk(x))) > MAX_PARTS else x
     return lowered
 
@@ -50,7 +56,7 @@ def _lower(node: ir.Node, program: Program, values: dict[ir.Value, Expr]) -> dic
 def plan(model: ir.Model, cpu: Cpu) -> tuple[Program, list[Part], Load, Load]:
     """The kernels and detours of a graph with one input and one output, and the memory of those two."""
     common.ShapeInferencePass()(model := model.clone())
-    (image,), (maps,), program = model.graph.inputs, model.graph.outputs, Program(cpu)
+    (image,), (maps,), program = model.graph.inputs, model.graph.outputs, Program(cpu, rounds(model))
     source, target = (allocate(sides(value), FLOAT) for value in (image, maps))
     values: dict[ir.Value, Expr] = {image: source}
     detours = Detours(model, program, values)

@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import reduce
 
 import numpy as np
 
-from edgesod.native import moves
+from edgesod.native import moves, shorts
 from edgesod.native.arithmetic import as_float, integers
-from edgesod.native.expressions import FLOAT, SHORT, WORD, Apply, Expr, Load, apply, fold, is_op, known
+from edgesod.native.expressions import FLOAT, ITEM, WORD, Apply, Expr, Literal, Load, fold, is_op, known, walk
 from edgesod.native.loops import Nest
 from edgesod.native.program import Program, allocate, is_stored, spaced
+from edgesod.native.shorts import turned
 from edgesod.native.symmetry import Symmetry, find_symmetry
 from edgesod.runtime.executable import Cpu
 
@@ -19,8 +19,8 @@ from edgesod.runtime.executable import Cpu
 MAX_REREADS = 4
 #: In cycles for each element of a result that is stored, and not handed straight to what follows.
 REREADING = 0.3
-#: The longest sum of products of bytes that fits 32 bits, and the fewest rows and columns that repay making shorts.
-MAX_SHORTS, MIN_SIDE = 2**31 // 255**2, 32
+#: The fewest terms, rows and columns that repay making shorts.
+MIN_LENGTH, MIN_ROWS, MIN_SIDE = 16, 48, 16
 
 
 def product(left: Expr, right: Expr) -> Expr:
@@ -57,10 +57,6 @@ def _best_copy(program: Program, operands: Sequence[Expr]) -> tuple[tuple[int, i
     return best, least
 
 
-def _turned(x: Expr) -> Expr:
-    return moves.transpose(x, [*range(len(x.shape) - 2), len(x.shape) - 1, len(x.shape) - 2])
-
-
 def _in_groups(cpu: Cpu, x: Expr, symmetry: Symmetry, innermost: int) -> tuple[Load, list[Nest]]:
     """The product, and its kernels: one for the sums of all groups, and one for each group's columns."""
     last, members = len(x.shape) - 1, symmetry.rows.T
@@ -92,31 +88,38 @@ def _by_symmetry(program: Program, x: Expr, matrix: Expr, limit: float) -> Expr 
     return target
 
 
-def _in_pairs(program: Program, source: Expr, zero: int) -> Load:
-    """Bytes less their zero point, with neighbours along the last axis in one word."""
-    shorts = program.store(apply("convert", source, dtype=SHORT) - zero, -1)
-    return replace(shorts.at(len(source.shape) - 1, slice(None, None, 2)), dtype=WORD)
+def _is_interleaved(x: Expr) -> bool:
+    """Whether neither the rows nor the columns of its matrices lie side by side."""
+    leaves = (part for part in walk(x) if isinstance(part, Load) and part.buffer.data is None)
+    return any(min(np.ptp(table[:2]) for table in leaf.tables[-2:]) > ITEM[leaf.dtype].itemsize for leaf in leaves)
 
 
-def _of_integers(program: Program, left: Expr, right: Expr) -> Expr | None:
-    """The product of two large matrices that are both rounded, as an exact sum of shorts."""
-    (count, length), (first, second) = left.shape[-2:], (integers(left), integers(right))
-    if not (first and second) or length % 2 or length > MAX_SHORTS or min(count, right.shape[-1]) < MIN_SIDE:
-        return None
-    if (right, WORD) not in program.copies:
-        program.copies[right, WORD] = program.copy(_turned(_in_pairs(program, _turned(second[0]), second[2])), -1)
-    sums = product(_in_pairs(program, first[0], first[2]), program.copies[right, WORD])
-    return as_float(sums) * (first[1] * second[1])
+def suits_shorts(program: Program, rows: int, right: Expr) -> bool:
+    """Whether a product with that many rows repays making shorts. Floats become those only in an integer graph."""
+    length, columns = right.shape[-2:]
+    return program.rounds and MIN_LENGTH <= length <= shorts.MAX_LENGTH and columns >= MIN_SIDE and rows >= MIN_ROWS
 
 
-def multiply(program: Program, left: Expr, right: Expr) -> Expr:
-    if exact := _of_integers(program, left, right):
-        return exact
+def scaled(sums: Expr, *steps: Expr) -> Expr:
+    """A product of shorts as floats."""
+    numbers = [one.value for one in steps if isinstance(one, Literal)]
+    others = [moves.spread(one, sums.shape) for one in steps if not isinstance(one, Literal)]
+    result = reduce(Expr.__mul__, others, as_float(sums))
+    return result * math.prod(numbers) if numbers else result
+
+
+def multiply(program: Program, left: Expr, right: Expr, is_scores: bool = False) -> Expr:
+    """Attention's scores may be computed in shorts."""
+    if (is_scores or (integers(left) and integers(right))) and suits_shorts(program, left.shape[-2], right):
+        (first, rows), (second, columns) = shorts.left_factor(program, left), shorts.right_factor(program, right)
+        return scaled(product(first, second), rows, columns)
     left, factors = _row_factors(left)
     left, right = operand(program, left, right.shape[-1]), operand(program, right, left.shape[-2])
+    if is_scores:  # which are computed a head at a time
+        left, right = (program.copy(x, -1) if _is_interleaved(x) else x for x in (left, right))
     copy, cycles = _best_copy(program, [left, right])
     if (result := _by_symmetry(program, left, right, 0.8 * cycles)) is None:
-        turned = _by_symmetry(program, _turned(right), _turned(left), 0.8 * cycles)
+        other = _by_symmetry(program, turned(right), turned(left), 0.8 * cycles)
         pair = (program.copy(x, copy[1]) if copy and side == copy[0] else x for side, x in enumerate((left, right)))
-        result = _turned(turned) if turned else product(*pair)
+        result = turned(other) if other else product(*pair)
     return result * moves.spread(factors, result.shape) if factors else result

@@ -8,12 +8,27 @@ import numpy as np
 
 from edgesod.native import moves
 from edgesod.native.arithmetic import dequantize, integers
-from edgesod.native.expressions import BYTE, ITEM, Buffer, Expr, Literal, Load, Margin, Shape, strided, view
+from edgesod.native.expressions import (
+    BYTE,
+    ITEM,
+    Buffer,
+    Expr,
+    Literal,
+    Load,
+    Margin,
+    Shape,
+    reduces,
+    strided,
+    view,
+    walk,
+)
 from edgesod.native.loops import Chain, Nest, Store
 from edgesod.runtime.executable import ALIGNMENT, Cpu
 
 #: The axis of a map's channels.
 CHANNELS = 1
+#: In parts of an expression.
+CHEAP = 6
 
 
 def allocate(shape: Shape, dtype: str, innermost: int = -1, margin: Margin | None = None) -> Load:
@@ -38,14 +53,21 @@ def is_stored(x: Expr) -> bool:
     return isinstance((integers(x) or (x,))[0], Load | Literal)
 
 
+def is_cheap(x: Expr) -> bool:
+    """Whether computing it twice is quicker than storing it."""
+    return not reduces(x) and len(list(walk(x))) <= CHEAP
+
+
 class Program:
     #: The number of leading axes that count a tensor's pieces.
     pinned = 0
 
-    def __init__(self, cpu: Cpu) -> None:
+    def __init__(self, cpu: Cpu, rounds: bool = False) -> None:
         self.cpu, self.kernels = cpu, list[Nest | Chain]()
+        #: Whether the graph is in INT8, so that attention need be no finer than 16 bits.
+        self.rounds = rounds
         #: Operands that were stored for one product and may serve others, by their source and its new form.
-        self.copies: dict[tuple[Expr, object], Load] = {}
+        self.copies: dict[tuple[Expr, object], Expr] = {}
 
     def _allocate(self, shape: Shape, dtype: str, innermost: int, margin: Margin | None) -> Load:
         return allocate(shape, dtype, innermost, margin)
@@ -91,11 +113,12 @@ class Program:
     def store(self, x: Expr, innermost: int | None = None, margin: Margin | None = None) -> Load:
         return self.join([x], 0, innermost, margin)
 
-    def copy(self, x: Expr, innermost: int | None = None) -> Load:
+    def copy(self, x: Expr, innermost: int | None = None) -> Expr:
         """For a product that reads `x` many times. Several may share it."""
         if (x, innermost) not in self.copies:
-            self.copies[x, innermost] = spaced(x.shape, x.dtype, self._innermost(x) if innermost is None else innermost)
-            self.write([(self.copies[x, innermost], x)])
+            target = spaced(x.shape, x.dtype, self._innermost(x) if innermost is None else innermost)
+            self.write([(target, x)])
+            self.copies[x, innermost] = target
         return self.copies[x, innermost]
 
     def framed(self, x: Expr, around: Sequence[Sequence[int]], fill: float) -> Load:

@@ -10,6 +10,7 @@ from edgesod.data.images import Floats
 from edgesod.data.preprocess import Preprocessing
 from edgesod.evaluate.timing import time_calls
 from edgesod.graph import serialise
+from edgesod.native import values
 from edgesod.native.compile import compile_graph
 from edgesod.native.expressions import UnsupportedError
 from edgesod.progress import log
@@ -35,7 +36,7 @@ def try_machine_code(plain: ir.Model, rival: Backend, preprocessing: Preprocessi
         signing_key(create=True)
     except OSError as error:
         return f"machine code cannot be signed ({error.strerror or error})"
-    rounds = any(node.op_type == "QuantizeLinear" for node in plain.graph)
+    rounds = values.rounds(plain)
     log.info(f"Compiling the {'INT8' if rounds else 'float'} graph for this CPU ({cpu.name}).")
     try:
         backend = NativeBackend(code := compile_graph(plain, cpu), 1)

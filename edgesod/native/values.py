@@ -51,6 +51,10 @@ def stored_array(value: ir.Value | None) -> NDArray[Any] | None:
     return np.asarray((source.astype(np.float64) - zero) * scale, np.float32)
 
 
+def rounds(model: ir.Model) -> bool:
+    return any(node.op_type == "QuantizeLinear" for node in model.graph)
+
+
 def grid_of(node: ir.Node) -> Grid:
     """The scale and zero point of a node that rounds activations, or restores them."""
     scale, zero = (constant(one) for one in [*node.inputs[1:], None][:2])

@@ -7,7 +7,7 @@ from edgesod.native.expressions import BYTE, FLOAT, SHORT, WORD
 from edgesod.runtime.executable import Cpu
 
 _ON_FLOATS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
-_ON_INTEGERS = {"add": "add", "sub": "sub", "mul": "mul", "shift": "shl", "shift down": "ashr"}
+_ON_INTEGERS = {op: op for op in ("add", "sub", "mul", "and", "or")} | {"shift": "shl", "shift down": "ashr"}
 _COMPARISONS = {"less": "olt", "at most": "ole", "equal": "oeq"}
 
 

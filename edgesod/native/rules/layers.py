@@ -81,8 +81,12 @@ def _matmul(call: Call) -> Expr:
     left, right = call.operands()
     left = moves.reshape(left, (1, *left.shape)) if len(left.shape) == 1 else left
     right = moves.reshape(right, (*right.shape, 1)) if len(right.shape) == 1 else right
-    combine = attend if _is_attention(operand(call.node, 0).producer()) else matrices.multiply
-    return combine(call.program, left, right)
+    if _is_attention(operand(call.node, 0).producer()):
+        return attend(call.program, left, right)
+    after = only_consumer(call.node.outputs[0])
+    while after is not None and after.op_type in ("Add", "Mul", "Div", "Reshape", "Where"):
+        after = only_consumer(after.outputs[0])
+    return matrices.multiply(call.program, left, right, is_scores=_is_attention(after))
 
 
 def _axes(call: Call) -> list[int]:
