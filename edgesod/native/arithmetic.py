@@ -2,14 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
-from edgesod.native.expressions import BYTE, FLOAT, WORD, Apply, Expr, Literal, Load, apply, is_op
-
-#: A scale and a zero point.
-Grid = tuple[float, int]
+from edgesod.native.expressions import FLOAT, WORD, Apply, Expr, Literal, apply
 
 #: Highest power first: least-squares fits at Chebyshev nodes, and formula 7.1.28 of Abramowitz and Stegun.
 _NODES = np.cos(np.linspace(0, np.pi, 200))
@@ -122,17 +118,6 @@ def gelu(x: Expr) -> Expr:
     return apply("max", x, 0.0) - size / _over_tail(size, math.sqrt(0.5), 2.0)
 
 
-def _scaled(x: Expr, factor: float) -> Expr | None:
-    """`x` times `factor`, if that takes no further step."""
-    if isinstance(x, Literal):
-        return replace(x, value=x.value * factor)
-    if isinstance(x, Load) and x.buffer.data is not None:
-        return replace(x, buffer=replace(x.buffer, data=x.buffer.data * np.float32(factor)))
-    if isinstance(x, Apply) and is_op(x, "mul") and (second := _scaled(x.args[1], factor)) is not None:
-        return x.args[0] * second
-    return None
-
-
 def as_float(x: Expr) -> Expr:
     if isinstance(x, Apply) and x.op == "saturate":  # never stored, so it need not become a byte
         return apply("roundeven", clamp(x.args[0], 0.0, 255.0))
@@ -142,29 +127,3 @@ def as_float(x: Expr) -> Expr:
 def whole(x: Expr) -> Expr:
     """A whole number from 0 to 2²³ as a word. Added to 2²³, it lands in the float's lowest bits."""
     return apply("shift down", apply("shift", apply("bits", x + 2.0**23, dtype=WORD), 8), 8)
-
-
-def dequantize(x: Expr, scale: float, zero: int) -> Expr:
-    """One step that keeps its grid, so that a layer can read the integers behind it."""
-    return Apply(FLOAT, x.shape, "dequantize", (x, Literal(FLOAT, x.shape, scale), Literal(FLOAT, x.shape, zero)))
-
-
-def integers(x: Expr) -> tuple[Expr, float, int] | None:
-    """What `dequantize` made `x` from."""
-    match x:
-        case Apply(op="dequantize", args=(source, Literal(value=scale), Literal(value=zero))):
-            return source, scale, int(zero)
-    return None
-
-
-def restored(source: Expr, scale: float, zero: int) -> Expr:
-    """What `dequantize` computes."""
-    return (as_float(source) - zero if zero else as_float(source)) * scale
-
-
-def quantize(x: Expr, scale: float, zero: int) -> Expr:
-    if (behind := integers(x)) and behind[1:] == (scale, zero):
-        return behind[0]
-    x = restored(*behind) if behind else x
-    steps = _scaled(x, 1 / scale) or x * (1 / scale)
-    return apply("saturate", steps + zero if zero else steps, dtype=BYTE)

@@ -89,6 +89,11 @@ class Assembler:
         self.declarations.add(f"declare {result} @llvm.{name}({', '.join(kind for kind, _ in args)})")
         return self(f"call {result} @llvm.{name}({', '.join(map(' '.join, args))})")
 
+    def prefetch(self, pointer: str) -> None:
+        """Data, for reading, into every cache. Any address is harmless."""
+        self.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+        self.lines.append(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 3, i32 1)")
+
     def function(self, name: str, dtype: str, width: int, *args: str) -> str:
         """One of LLVM's own, whose arguments and result have one type."""
         kind, suffix = vector(dtype, width), ("" if width == 1 else f"v{width}") + _SUFFIXES.get(dtype, dtype)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from edgesod.native.assembler import vector
 from edgesod.native.expressions import ITEM, Buffer, Expr, Load
 from edgesod.native.loops import Loop, Nest
+from edgesod.native.prefetch import prefetches
 from edgesod.native.vectors import VectorAssembler
 
 
@@ -127,6 +128,16 @@ class Cursor:
         if point.width == 1 or along is None or self.nest.fetches_whole(leaf, offsets, along):
             return self._read(vector(leaf.dtype, point.width), address(point.shifts))
         return self._gather(leaf.dtype, [address({**point.shifts, along: lane}) for lane in range(point.width)])
+
+    def prefetch(self) -> None:
+        across = self.tile.across
+        for row, distances, shares in prefetches(self.nest):
+            for line in range(self.tile.height if across and across.strides[row] else 1):
+                pointer = self.address(row, self.shifts(line))
+                for loop, share in shares.items():
+                    pointer = self._moved(pointer, self.asm(f"mul i64 {self.block[loop]}, {share}"))
+                for distance in distances:
+                    self.asm.prefetch(self.asm(f"getelementptr i8, ptr {pointer}, i64 {distance}"))
 
     def table(self, leaf: Expr) -> list[str]:
         """The 256 bytes that begin at a leaf, in rows of 16."""

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property, partial, reduce
 from itertools import product
 
-from edgesod.native.arithmetic import integers, restored
 from edgesod.native.assembler import Assembler, literal, vector
 from edgesod.native.cursor import Cursor, Point
 from edgesod.native.expressions import BYTE, FLOAT, WORD, Apply, Buffer, Expr, Literal, Load, Reduce, is_op
 from edgesod.native.loops import Chain, Loop, Nest
+from edgesod.native.rounding import bound, integers, restored
 
 #: The outer loops are counted through as one until they give this many tasks to share among threads.
 MIN_TASKS = 48
@@ -58,6 +58,8 @@ class _Writer(Cursor):
         if x.op == "fetch":
             return self.fetch(x.args[0], x.args[1], point)
         args = [self.value(one, point) for one in x.args]
+        if x.op == "saturate":
+            return self.asm.saturate(point.width, args[0], bounded=bound(x.args[0]) < 2**30)
         return self.asm.arithmetic(x.op, x.args[0].dtype, x.dtype, point.width, args)
 
     def _sum(self, terms: Sequence[Expr], point: Point) -> str:
@@ -137,6 +139,7 @@ class _Writer(Cursor):
         return totals
 
     def one_tile(self, _: list[str]) -> list[str]:
+        self.prefetch()
         totals: dict[Expr, list[str]] = {x: self.reduce(x) for x in self.nest.reductions}
         width = 1 if self.tile.along and self.tile.along.folded else self.tile.width
         for line in range(self.tile.height):

@@ -7,10 +7,11 @@ from functools import reduce
 import numpy as np
 
 from edgesod.native import moves, shorts
-from edgesod.native.arithmetic import as_float, integers
+from edgesod.native.arithmetic import as_float
 from edgesod.native.expressions import FLOAT, ITEM, WORD, Apply, Expr, Literal, Load, fold, is_op, known, walk
 from edgesod.native.loops import Nest
 from edgesod.native.program import Program, allocate, is_stored, spaced
+from edgesod.native.rounding import integers
 from edgesod.native.shorts import turned
 from edgesod.native.symmetry import Symmetry, find_symmetry
 from edgesod.runtime.executable import Cpu

@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgesod.native import runs, winograd
-from edgesod.native.arithmetic import Grid, as_float, dequantize, integers, quantize
+from edgesod.native.arithmetic import as_float
 from edgesod.native.expressions import BYTE, WORD, Expr, Margin, Reduce, UnsupportedError, fold, known
 from edgesod.native.program import CHANNELS, Program, allocate
+from edgesod.native.rounding import Grid, dequantize, integers, quantize
 from edgesod.native.windows import Windows, in_words, kernel_for, per_output
 
 
@@ -36,7 +37,7 @@ def convolve(program: Program, x: Expr, kernel: Expr, windows: Windows) -> Expr:
 def convolve_integers(
     program: Program, x: Expr, layer: Rounded, windows: Windows, grid: Grid | None, margin: Margin | None = None
 ) -> Expr:
-    """The sums are exact, and the input's zero point comes off with the bias.
+    """The sums are exact. The input's zero point comes off with the bias, in float.
 
     The result is about to be rounded to `grid`, if there is one, and then wants that `margin`.
     """
@@ -48,13 +49,12 @@ def convolve_integers(
     offsets = bias - zero * kernel.sum((1, 2, 3), np.int64)
 
     def real(sums: Expr, gain: int = 1, offsets: NDArray[Any] = offsets) -> Expr:
-        shifted = sums + per_output(known(offsets * gain, sums.dtype), sums)
-        return as_float(shifted) * per_output(known(steps / gain), sums)
+        return as_float(sums) * per_output(known(steps / gain), sums) + per_output(known(offsets * steps), sums)
 
     if kernel.shape[1] == 1:  # too short a sum for a float to round it
         inputs = as_float(windows.inputs(padded))
         return real(fold("add", 4, inputs * kernel_for(inputs, known(kernel))))
-    if grid and not program.cpu.vnni and (method := winograd.choose(kernel, offsets, windows)):
+    if grid and not program.cpu.vnni and (method := winograd.choose(kernel, windows)):
         target = allocate(windows.shape, BYTE, CHANNELS, margin)
         winograd.convolve(program, padded, method, lambda x: quantize(real(x, method.gain), *grid), target)
         return dequantize(target, *grid)

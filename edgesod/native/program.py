@@ -7,7 +7,6 @@ from itertools import pairwise
 import numpy as np
 
 from edgesod.native import moves
-from edgesod.native.arithmetic import dequantize, integers
 from edgesod.native.expressions import (
     BYTE,
     ITEM,
@@ -23,6 +22,7 @@ from edgesod.native.expressions import (
     walk,
 )
 from edgesod.native.loops import Chain, Nest, Store
+from edgesod.native.rounding import dequantize, integers
 from edgesod.runtime.executable import ALIGNMENT, Cpu
 
 #: The axis of a map's channels.

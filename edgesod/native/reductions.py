@@ -6,9 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from edgesod.native import moves
-from edgesod.native.arithmetic import as_float, clamp, exp, integers, log
+from edgesod.native.arithmetic import as_float, clamp, exp, log
 from edgesod.native.expressions import BYTE, Expr, apply, fold, known, reduces
 from edgesod.native.program import Program
+from edgesod.native.rounding import integers
 from edgesod.native.windows import Windows
 
 

@@ -10,9 +10,10 @@ from functools import partial
 import numpy as np
 
 from edgesod.native import moves, reductions
-from edgesod.native.arithmetic import as_float, integers
+from edgesod.native.arithmetic import as_float
 from edgesod.native.expressions import FLOAT, WORD, Expr, Literal, apply, known
 from edgesod.native.program import Program, is_cheap
+from edgesod.native.rounding import integers
 
 #: Under 2¹⁵, with room for the rounding of floats.
 LARGEST = 32700.0

@@ -9,9 +9,9 @@ import onnx_ir as ir
 from numpy.typing import NDArray
 
 from edgesod.graph import constant, only_consumer, operand, shape
-from edgesod.native.arithmetic import Grid
 from edgesod.native.expressions import BYTE, FLOAT, Expr, Margin, Shape, UnsupportedError, known
 from edgesod.native.program import Program
+from edgesod.native.rounding import Grid
 
 #: What kernels compute with. Other tensors, such as indices, only pass from one detour to another.
 KINDS = {ir.DataType.FLOAT: FLOAT, ir.DataType.BOOL: FLOAT, ir.DataType.UINT8: BYTE}

@@ -51,10 +51,23 @@ class VectorAssembler(Assembler):
             return self.call("x86.avx512.mask.cvtps2dq.512", words, kind, (words, "poison"), (SHORT, "-1"), (WORD, "4"))
         return self.call({4: "x86.sse2.cvtps2dq", 8: "x86.avx.cvt.ps2dq.256"}[lanes], words, kind)
 
-    def _saturate(self, width: int, x: str) -> str:
-        """A float too large for a word would turn into the lowest one, so the upper bound comes first."""
-        below = self.arithmetic("min", FLOAT, FLOAT, width, [x, literal(FLOAT, width, 255)])
+    def _packed(self, width: int, words: str) -> str:
+        """AVX2 packs each half of a register by itself. LLVM would restore the order after each step."""
+        parts = [("<8 x i32>", self.shuffle(WORD, width, words, range(at, at + 8))) for at in range(0, width, 8)]
+        shorts = [self.call("x86.avx2.packssdw", "<16 x i16>", *parts[at : at + 2]) for at in range(0, len(parts), 2)]
+        if width == 16:
+            shorts = [self.shuffle(SHORT, 16, shorts[0], range(at, at + 8)) for at in (0, 8)]
+        name = "sse2.packuswb.128" if width == 16 else "avx2.packuswb"
+        packed = self.call(f"x86.{name}", vector(BYTE, width), *((vector(SHORT, width // 2), one) for one in shorts))
+        order = [at % 4 + at // 8 * 4 + at // 4 % 2 * width // 2 for at in range(width)]
+        return self.shuffle(BYTE, width, packed, order)
+
+    def saturate(self, width: int, x: str, bounded: bool) -> str:
+        """A float too large for a word would turn into the lowest one. Unless `bounded`, it is capped first."""
+        below = x if bounded else self.arithmetic("min", FLOAT, FLOAT, width, [x, literal(FLOAT, width, 255)])
         words = self._by_register(FLOAT, width, [below], self._rounded)
+        if self.cpu.lanes == 8 and width >= 16:
+            return self._packed(width, words)
         for name, bound in (("smax", 0), ("smin", 255)):  # as a pair, they become one packing instruction
             words = self.function(name, WORD, width, words, literal(WORD, width, bound))
         return self(f"trunc {vector(WORD, width)} {words} to {vector(BYTE, width)}")
@@ -150,8 +163,6 @@ class VectorAssembler(Assembler):
             return select("one", args[0], literal(FLOAT, width, 0), args[1], args[2])
         if op == "squares":
             return self._squares(width, *args)
-        if op == "saturate":
-            return self._saturate(width, args[0])
         if op in ("bits", "convert"):
             how = "bitcast" if op == "bits" else "zext" if dtype != FLOAT else "uitofp" if source == BYTE else "sitofp"
             return self(f"{how} {before} {args[0]} to {after}")

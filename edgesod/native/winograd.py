@@ -87,7 +87,7 @@ def _method(kernel: NDArray[Any], rows: Tiling, columns: Tiling) -> Method:
     return Method(rows, columns, np.array(shares), places, (factors // early).tolist())
 
 
-def choose(kernel: NDArray[Any], offsets: NDArray[Any], windows: Windows) -> Method | None:
+def choose(kernel: NDArray[Any], windows: Windows) -> Method | None:
     """The quickest, if any beats the plain sum. Sums may wrap around on the way, but the last must fit 32 bits."""
     if windows.group > 1 or max(windows.strides) > 1:
         return None
@@ -102,7 +102,7 @@ def choose(kernel: NDArray[Any], offsets: NDArray[Any], windows: Windows) -> Met
     for pair in sorted(product(_tilings(windows, 0), _tilings(windows, 1)), key=cycles):
         if cycles(pair) >= plain:
             break
-        extremes = (255 * kernel.clip(*bounds).sum((1, 2, 3), int) + offsets for bounds in ((None, 0), (0, None)))
+        extremes = (255 * kernel.clip(*bounds).sum((1, 2, 3), int) for bounds in ((None, 0), (0, None)))
         if np.abs(list(extremes)).max() * _even_part(math.prod(one.filter.gain for one in pair)) < 2**31:
             return _method(kernel, *pair)
     return None

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from edgesod.graph import shape
 from edgesod.native import moves
-from edgesod.native.arithmetic import dequantize, quantize
 from edgesod.native.expressions import Expr, UnsupportedError
+from edgesod.native.rounding import dequantize, quantize
 from edgesod.native.values import Call, Rule
 
 

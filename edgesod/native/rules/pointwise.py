@@ -7,9 +7,10 @@ from functools import partial, reduce
 import onnx_ir as ir
 
 from edgesod.native import arithmetic, moves
-from edgesod.native.arithmetic import dequantize, exp, gelu, integers, quantize, sigmoid, sine
+from edgesod.native.arithmetic import exp, gelu, sigmoid, sine
 from edgesod.native.expressions import BYTE, FLOAT, Expr, Literal, Reduce, UnsupportedError, apply, walk
 from edgesod.native.lookup import tabulated
+from edgesod.native.rounding import dequantize, integers, quantize
 from edgesod.native.values import Call, Rule, grid_of
 
 MAX_EXPONENT = 16

@@ -7,9 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgesod.native import moves
-from edgesod.native.arithmetic import as_float, integers
+from edgesod.native.arithmetic import as_float
 from edgesod.native.expressions import FLOAT, Expr, UnsupportedError, known
 from edgesod.native.program import CHANNELS, Program
+from edgesod.native.rounding import integers
 from edgesod.native.values import Call, Rule
 
 

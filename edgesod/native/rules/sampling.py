@@ -6,9 +6,10 @@ from itertools import product
 import numpy as np
 
 from edgesod.native import moves
-from edgesod.native.arithmetic import as_float, clamp, integers, whole
+from edgesod.native.arithmetic import as_float, clamp, whole
 from edgesod.native.expressions import Expr, UnsupportedError, apply
 from edgesod.native.program import CHANNELS
+from edgesod.native.rounding import integers
 from edgesod.native.values import Call, Rule
 
 
