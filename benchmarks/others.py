@@ -103,7 +103,7 @@ class _Sparse(nn.Module):
         keys, values = self.expand(x).chunk(2, 1)
         spectra = F.normalize(fft.rfft2(keys).abs().flatten(2), dim=-1)
         best, places = (scores := spectra @ spectra.mT).topk(8)
-        weights = torch.zeros_like(scores).scatter(-1, places, best.softmax(-1))
+        weights = torch.zeros_like(scores).scatter(-1, places, best - best[..., -1:])
         return torch.relu(x + self.fuse((weights @ values.flatten(2)).view_as(x)))
 
 

@@ -22,7 +22,8 @@ from edgesod.training.recipes import make_recipe, usual_values
 from edgesod.training.trainer import Trainer
 
 PLUGINS = {"pcfnet": {"SpectralFilter", "DynamicConv"}, "udcnet": {"FFT"}, "dpuformer": {"FFT", "SpectralFilter"}}
-every_edge_network = pytest.mark.parametrize("network", [one for one in NETWORKS if one.size == "edge"], ids=str)
+EDGE = [one for one in NETWORKS if one.size == "edge"]
+every_edge_network = pytest.mark.parametrize("network", EDGE, ids=str)
 
 
 def batch_of(pairs, size):
@@ -61,7 +62,12 @@ def test_mixed_precision_takes_the_same_steps(network, precision):
     assert np.isfinite(runs[1]).all()
 
 
-@every_edge_network
+# DPU-Former has the most kinds of operator. Each network's own graphs are held to its record in test_shipped.py.
+@pytest.mark.parametrize(
+    "network",
+    [pytest.param(one, marks=() if one.name == "dpuformer" else pytest.mark.slow) for one in EDGE],
+    ids=str,
+)
 def test_it_takes_the_whole_way_at_a_size_that_is_not_square(network, tmp_path, request):
     images, _ = batch_of([scene.draw() for scene in scenes(6)], (96, 160))
     module = Probability(edgesod.create_model(network.name))

@@ -118,6 +118,7 @@ def test_two_processes_learn_what_one_does_in_two_chunks(tiny_registered, datase
     assert max(np.abs(one[key] - whole[key]).max() for key in learnt) > 1e-4
 
 
+@pytest.mark.slow
 def test_two_processes_resume_exactly(dataset, tmp_path):
     command = [*TORCHRUN, TESTS / "tiny.py", "train", "--model", "tiny", "--data", dataset, "--epochs", "8", "--out"]
     subprocess.run([*command, tmp_path / "whole"], check=True)

@@ -114,7 +114,8 @@ def _blame(reference: TorchBackend, batch: Floats, expected: Floats) -> str:
                 return f"The first pass that differs is {step}."
             return (
                 f"It differs as captured, first in {_first_wrong_module(reference.module, graph, batch)}. "
-                "A usual cause is the angle of, or a division by, an amplitude that is only rounding noise."
+                "A usual cause is the angle of, or a division by, an amplitude that is only rounding noise, "
+                "or a choice such as topk among scores that are all but equal."
             )
     return "The first pass that differs is the lowering for the CPU."
 
