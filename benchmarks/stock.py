@@ -3,6 +3,8 @@
 import io
 import multiprocessing
 import os
+import subprocess
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, redirect_stdout
@@ -142,11 +144,10 @@ class Stock:
             model = openvino.convert_model(program.run_decompositions({}), input=list(self.shape))
             openvino.save_model(model, path, compress_to_fp16=False)
 
-        try:
-            openvino.Core().read_model(self.exported)
-        except RuntimeError:
-            return self._file("float.xml", convert)
-        return self.exported
+        # In a process of its own, since some graphs crash its reader.
+        reading = [sys.executable, "-c", "import openvino, sys; openvino.Core().read_model(sys.argv[1])"]
+        failed = subprocess.run([*reading, self.exported], capture_output=True, check=False).returncode
+        return self._file("float.xml", convert) if failed else self.exported
 
     def by_nncf(self, preset: str) -> Path:
         import openvino
