@@ -10,7 +10,7 @@ export: .venv/.installed
 	$(BIN)/edgesod export --model pcfnet --precision int8 $(ARGS)
 
 test: .venv/.installed-dev
-	$(PYTEST) --dist loadfile $(ARGS)
+	$(PYTEST) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-slow: .venv/.installed-dev
 	$(PYTEST) -m slow $(ARGS)

@@ -11,6 +11,11 @@ from binding import Library
 from edgesod.runtime.plugins import KERNELS, find_nvcc, run_cmake
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files come first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.stem not in ("test_shipped", "test_rewrites", "test_training"))
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

@@ -35,6 +35,7 @@ VARIANTS = [
 
 def test_sizes_meet_their_limits():
     listed = {(model["name"], model["size"]): model for model in cli_json("models")}
+    listed.pop(("tiny", "edge"), None)  # which other tests register
     assert len(listed) == 2 * len(PUBLISHED)
     for name, (millions, tolerance) in PUBLISHED.items():
         assert listed[name, "paper"]["parameters"] == pytest.approx(millions * 1e6, rel=tolerance)
