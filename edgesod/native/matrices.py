@@ -96,7 +96,7 @@ def _is_interleaved(x: Expr) -> bool:
 
 
 def suits_shorts(program: Program, rows: int, right: Expr) -> bool:
-    """Whether a product with that many rows repays making shorts. Floats become those only in an integer graph."""
+    """Whether a product with that many rows repays making shorts. A float graph never has them."""
     length, columns = right.shape[-2:]
     return program.rounds and MIN_LENGTH <= length <= shorts.MAX_LENGTH and columns >= MIN_SIDE and rows >= MIN_ROWS
 
